@@ -1,0 +1,1 @@
+"""An auto-tuner and compiler for tensor programs."""

@@ -1,0 +1,1 @@
+"""Errors, element types and target descriptions, shared by every other part."""

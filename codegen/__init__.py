@@ -1,0 +1,1 @@
+"""Machine code for kernels and programs."""

@@ -1,0 +1,1 @@
+"""Symbolic integers, the graph and loop IRs, operators, script and passes."""

@@ -1,0 +1,1 @@
+"""The graph IR: functions over tensors, shapes, scalars and tuples."""

@@ -1,0 +1,1 @@
+"""The text form of both IRs."""

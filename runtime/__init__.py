@@ -1,0 +1,1 @@
+"""All that a deployed model needs: the artifact file, the loader and the VM."""
