@@ -1,0 +1,191 @@
+"""The tuning database."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, Unpack
+
+import sqlalchemy as sa
+
+from tracetune.base.errors import UsageError
+from tracetune.database import filters, learning, queries, rows, schema, upgrade
+from tracetune.database.filters import Filters
+from tracetune.database.records import (
+    Choice,
+    Comparison,
+    FailureCount,
+    Record,
+    Sample,
+    Session,
+    SessionState,
+    TargetRecord,
+    Trial,
+    Use,
+    Workload,
+    WorkloadSummary,
+    new_uid,
+)
+from tracetune.database.store import Location, Store
+from tracetune.database.writer import writing
+
+
+class Database:
+    """A SQLite path or a SQLAlchemy URL; by default `$TRACETUNE_DB`, else `tracetune.db`.
+
+    It must exist unless `create` is set. Every write is committed when its method returns.
+    """
+
+    def __init__(self, location: Location = None, *, create: bool = False) -> None:
+        self._store = Store(location, create)
+        try:
+            upgrade.make_current(self._store, create)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def name(self) -> str:
+        """The location without any password."""
+        return self._store.name
+
+    def close(self) -> None:
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Database({self.name!r})"
+
+    # Recording
+
+    def start_session(
+        self,
+        model_name: str,
+        model_key: str,
+        target: TargetRecord,
+        uses: Iterable[Use],
+        settings: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Returns the session's id. `uses` names each workload once, and `settings` is JSON-able."""
+        session = Session(0, new_uid(), model_name, model_key, target, settings or {}, "running", time.time())
+        with writing(self._store) as writer:
+            session_id = writer.add_session(session)
+            writer.add_uses(session_id, uses)
+        return session_id
+
+    def finish_session(self, session_id: int, state: SessionState = "finished") -> None:
+        with self._store.writing() as connection:
+            update = schema.sessions.update().filter_by(id=session_id)
+            connection.execute(update, {"state": state, "finished": time.time()})
+
+    def record(self, *trials: Trial) -> None:
+        """Stores all of the trials or none. Pass the trials of one round of re-timing together."""
+        with writing(self._store) as writer:
+            writer.add_trials(trials)
+
+    def record_choice(self, choice: Choice) -> None:
+        with writing(self._store) as writer:
+            writer.add_choice(choice)
+
+    # For the tuner and the build
+
+    def trials(self, workload: Workload, target: TargetRecord) -> list[Trial]:
+        """All of them, oldest first."""
+        with self._store.reading() as connection:
+            conditions = [
+                schema.trials.c.workload_id == rows.find_id(connection, workload),
+                schema.trials.c.target_id == rows.find_id(connection, target),
+            ]
+            return list(queries.read_trials(connection, conditions))
+
+    def best_by_kernel(self, kernel_keys: Iterable[str], top: int = 1) -> dict[str, list[Record]]:
+        """For each key, the `top` best records at every size and on every target."""
+        found: dict[str, list[Record]] = {key: [] for key in kernel_keys}
+        with self._store.reading() as connection:
+            for keys in rows.batches(found):
+                for record in queries.read_records(
+                    connection, [schema.workloads.c.kernel_key.in_(keys)], top
+                ):
+                    found[record.workload.kernel_key].append(record)
+        return found
+
+    def training_sample(self, target: TargetRecord, width: int, limit: int = 4000) -> list[Sample]:
+        """A uniform sample of the trials with `width` features, for `target`'s architecture and unit."""
+        with self._store.reading() as connection:
+            return learning.training_sample(connection, target, width, limit)
+
+    def neighbours(self, workload: Workload, target: TargetRecord, limit: int = 8) -> list[Record]:
+        """The best records of like workloads, and of this one on like targets, nearest first."""
+        with self._store.reading() as connection:
+            return learning.neighbours(connection, workload, target, limit)
+
+    def choices(self, model_key: str) -> list[Choice]:
+        """A model's graph-level choices on every target: newest generator first, then cheapest."""
+        with self._store.reading() as connection:
+            return queries.read_choices(connection, [schema.choices.c.model_key == model_key])
+
+    # For people
+
+    def best(self, top: int = 1, **where: Unpack[Filters]) -> list[Record]:
+        """The `top` best records of each workload on each target, heaviest workload first."""
+        with self._store.reading() as connection:
+            return queries.read_records(connection, filters.on_standings(where), _checked_count(top))
+
+    def sessions(self, **where: Unpack[Filters]) -> list[Session]:
+        with self._store.reading() as connection:
+            return queries.read_sessions(connection, filters.on_sessions(where))
+
+    def workloads(self, **where: Unpack[Filters]) -> list[WorkloadSummary]:
+        """One entry for each workload and target that has trials."""
+        with self._store.reading() as connection:
+            return queries.read_workloads(connection, filters.on_standings(where))
+
+    def uses(self, session_id: int) -> list[Use]:
+        """The workloads of a session's model."""
+        with self._store.reading() as connection:
+            return queries.read_uses(connection, self._session(session_id).id)
+
+    def trial(self, trial_id: int) -> Trial:
+        """The trial with this id, which is also a record's id."""
+        with self._store.reading() as connection:
+            found = list(queries.read_trials(connection, [filters.equals(schema.trials.c.id, trial_id)]))
+        if not found:
+            raise UsageError(f"{self.name} has no record {trial_id}")
+        return found[0]
+
+    def failures(self, **where: Unpack[Filters]) -> list[FailureCount]:
+        """Failed trials by cause, commonest first."""
+        failing = sa.select(schema.standings.c["workload_id", "target_id"])
+        failing = failing.where(schema.standings.c.failed > 0, *filters.on_standings(where))
+        conditions: list[filters.Condition] = [
+            sa.tuple_(*schema.trials.c["workload_id", "target_id"]).in_(failing),
+            schema.trials.c.cost.is_(None),
+        ]
+        if (session := where.get("session")) is not None:
+            conditions.append(filters.equals(schema.trials.c.session_id, session))
+        with self._store.reading() as connection:
+            return queries.count_failures(connection, conditions)
+
+    def compare(self, first: int, second: int) -> list[Comparison]:
+        """Two sessions, workload by workload."""
+        units = [self._session(session_id).target.unit for session_id in (first, second)]
+        if units[0] != units[1]:
+            raise UsageError(f"session {first} measured {units[0]} and session {second} {units[1]}")
+        with self._store.reading() as connection:
+            return queries.compare_sessions(connection, first, second)
+
+    def _session(self, session_id: int) -> Session:
+        if not (found := self.sessions(session=session_id)):
+            raise UsageError(f"{self.name} has no session {session_id}")
+        return found[0]
+
+
+def _checked_count(count: int) -> int:
+    if not isinstance(count, int) or count < 1:
+        raise UsageError(f"the number of records must be 1 or more, not {count!r}")
+    return min(count, 2**30)

@@ -1,0 +1,1 @@
+"""Each file is named after its revision, and is never edited once released."""

@@ -1,0 +1,205 @@
+"""What the database stores and what its queries return."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tracetune.base.target import Target
+
+Verdict = Literal["won", "lost"]
+SessionState = Literal["running", "finished", "interrupted", "failed"]
+
+
+def new_uid() -> str:
+    """An identity that holds across databases, so that merging twice adds nothing."""
+    return uuid.uuid4().hex
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A kernel at one value of each of its symbols. Only those two tell workloads apart."""
+
+    kernel_key: str
+    sizes: tuple[int, ...] = ()
+    operator: str = field(default="", compare=False)
+    description: str = field(default="", compare=False)
+    flops: float = field(default=0.0, compare=False)
+    bytes_moved: float = field(default=0.0, compare=False)
+    # Of the heaviest stage's axes. Neighbours are workloads of one operator with similar extents.
+    extents: tuple[int, ...] = field(default=(), compare=False)
+    # The symbolic kernel as script, so that a record can be shown without its model.
+    script: str = field(default="", compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class TargetRecord:
+    """What code was made for, and how it was measured. Costs compare only within one of these."""
+
+    name: str
+    architecture: str
+    features: tuple[str, ...]
+    threads: int
+    # The CPU model or emulator that measured: `x86-64-v3` code may be timed on any of many.
+    machine: str = ""
+    unit: str = "seconds"
+    l1_bytes: int = field(default=0, compare=False)
+    l2_bytes: int = field(default=0, compare=False)
+
+    @staticmethod
+    def of(target: Target, threads: int, machine: str = "", unit: str = "seconds") -> TargetRecord:
+        features = tuple(sorted(target.features))
+        return TargetRecord(
+            target.name,
+            target.architecture,
+            features,
+            threads,
+            machine,
+            unit,
+            target.l1_bytes,
+            target.l2_bytes,
+        )
+
+    def to_target(self) -> Target:
+        return Target(self.name, self.architecture, frozenset(self.features), self.l1_bytes, self.l2_bytes)
+
+
+@dataclass(frozen=True)
+class Use:
+    """A model's use of a workload."""
+
+    workload: Workload
+    calls: int = 1
+    layers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Session:
+    """One run of the tuner. One that was killed stays `running`."""
+
+    id: int
+    uid: str
+    model_name: str
+    model_key: str
+    target: TargetRecord
+    settings: Mapping[str, Any]
+    state: SessionState
+    started: float
+    finished: float | None = None
+    trials: int = 0
+    failed: int = 0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One measurement of one trace. It has a `cost` or a `failure`, never both.
+
+    Traces that are re-timed in turns are stored as new trials with a `verdict`: `won` for the fastest,
+    `lost` for the others. A trace's latest verdict overrides its earlier measurements.
+    """
+
+    workload: Workload
+    target: TargetRecord
+    trace: Any
+    fingerprint: str
+    generator: int
+    cost: float | None = None
+    failure: str | None = None
+    message: str | None = None
+    is_default: bool = False
+    verdict: Verdict | None = None
+    # Which part of the search proposed it.
+    origin: str = ""
+    features: Sequence[float] | None = field(default=None, repr=False)
+    predicted: float | None = None
+    session_id: int | None = None
+    created: float = field(default_factory=time.time)
+    uid: str = field(default_factory=new_uid)
+    id: int | None = None
+
+    @property
+    def unit(self) -> str:
+        return self.target.unit
+
+
+@dataclass(frozen=True)
+class Record:
+    """A trace's standing among those measured for its workload and target. The best has rank 1."""
+
+    id: int
+    workload_id: int
+    workload: Workload
+    target: TargetRecord
+    trace: Any
+    fingerprint: str
+    generator: int
+    cost: float
+    default_cost: float | None
+    is_default: bool
+    confirmed: bool
+    session_id: int | None
+    rank: int = 1
+
+    @property
+    def unit(self) -> str:
+        return self.target.unit
+
+    @property
+    def speedup(self) -> float | None:
+        """Over the default schedule, if that was measured."""
+        return None if self.default_cost is None else self.default_cost / self.cost
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A trace of graph-level decisions, such as layouts, with the whole model's cost under it."""
+
+    model_key: str
+    target: TargetRecord
+    shapes: Mapping[str, Sequence[int]]
+    trace: Any
+    cost: float
+    generator: int
+    created: float = field(default_factory=time.time)
+    uid: str = field(default_factory=new_uid)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A measurement for the cost model to learn from. Those of one workload and target share `group`."""
+
+    group: tuple[int, int]
+    features: Sequence[float]
+    cost: float
+    best_cost: float
+    flops: float
+
+
+@dataclass(frozen=True)
+class WorkloadSummary:
+    id: int
+    workload: Workload
+    target: TargetRecord
+    trials: int
+    failed: int
+    best_cost: float | None
+    default_cost: float | None
+
+
+@dataclass(frozen=True)
+class FailureCount:
+    cause: str
+    count: int
+    example: str | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The lowest cost that each of two sessions measured for a workload."""
+
+    workload: Workload
+    first: float | None
+    second: float | None

@@ -1,0 +1,67 @@
+"""Brings a database to the current schema. Alembic is slow to import, so only an old database loads it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from tracetune.base.errors import DatabaseError
+from tracetune.database import schema
+from tracetune.database.store import Store
+
+MIGRATIONS = Path(__file__).with_name("migrations")
+
+
+def make_current(store: Store, create: bool) -> None:
+    with store.reading() as connection:
+        revision = _revision(store, connection)
+    if revision == schema.REVISION:
+        return
+    if revision is None and not create:
+        raise DatabaseError(f"the database {store.name} is empty: nothing has been tuned into it")
+    store.use_write_ahead_log()
+    with store.writing() as connection:
+        # Another process may have done the work while this one waited for its turn.
+        revision = _revision(store, connection)
+        if revision is None:
+            _create(connection)
+        elif revision != schema.REVISION:
+            migrate(connection)
+
+
+def migrate(connection: sa.Connection) -> None:
+    """Runs the outstanding migrations in the caller's transaction."""
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+    command.upgrade(config, "head")
+
+
+def _revision(store: Store, connection: sa.Connection) -> str | None:
+    """None if the database is ours to fill. Refuses one that this release must not touch."""
+    inspector = sa.inspect(connection)
+    names = {*inspector.get_table_names(), *inspector.get_view_names()}
+    if schema.VERSION_TABLE not in names:
+        # A server's database may be shared with other programs; a file may not.
+        foreign = sorted(names if store.path else names & {*schema.metadata.tables, *schema.VIEWS})
+        if foreign:
+            raise DatabaseError(f"{store.name} is not a tracetune database: it has a table {foreign[0]!r}")
+        return None
+    revision = connection.scalar(sa.select(schema.version.c.version_num))
+    if revision not in {path.name.partition("_")[0] for path in MIGRATIONS.glob("versions/[0-9]*.py")}:
+        raise DatabaseError(
+            f"the database {store.name} is from a newer release of tracetune "
+            f"(schema {revision}; this release knows up to {schema.REVISION}): upgrade tracetune"
+        )
+    return revision
+
+
+def _create(connection: sa.Connection) -> None:
+    schema.metadata.create_all(connection, checkfirst=False)
+    for name, query in schema.VIEWS.items():
+        connection.exec_driver_sql(f"CREATE VIEW {name} AS {query}")
+    schema.version.create(connection)
+    connection.execute(schema.version.insert().values(version_num=schema.REVISION))
