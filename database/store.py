@@ -15,6 +15,7 @@ from tracetune.base.errors import DatabaseError
 
 Location = str | os.PathLike[str] | None
 
+DEFAULT_FILE = "tracetune.db"
 # Long enough to sit out another process's import of a million trials.
 BUSY_SECONDS = 600
 WRITER_LOCK = int.from_bytes(b"tracetun")
@@ -76,8 +77,13 @@ class Store:
             raise DatabaseError(f"cannot {action} the database {self.name}: {reason}") from error
 
 
+def default_exists() -> bool:
+    """Whether there is a database to use when none is named."""
+    return bool(os.environ.get("TRACETUNE_DB")) or os.path.exists(DEFAULT_FILE)
+
+
 def _url(location: Location) -> sa.URL:
-    text = os.environ.get("TRACETUNE_DB") or "tracetune.db" if location is None else os.fspath(location)
+    text = (os.environ.get("TRACETUNE_DB") or DEFAULT_FILE) if location is None else os.fspath(location)
     try:
         url = sa.make_url(text) if "://" in text else sa.URL.create("sqlite", database=text)
     except (sa.exc.ArgumentError, ValueError):
