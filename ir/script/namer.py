@@ -1,0 +1,72 @@
+"""Identifiers for the parts of a program, whose own names may repeat or be any text."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+
+from tracetune.base.dtypes import DType
+
+# Words that mean something as a bare name. Those that matter only where called need no reserving.
+RESERVED = frozenset(
+    {*keyword.kwlist, *DType, "_", "inf", "nan", "op", "__debug__"}
+    | {"Tensor", "Shape", "Scalar", "Size", "Index", "Object", "Callable", "Impure", "Out", "Weight", "Expr"}
+)
+
+
+class UniqueNames:
+    """Hands out each name once, numbering repeats, in constant time."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken = dict.fromkeys(taken)
+        self.repeats: dict[str, int] = {}
+
+    def fresh(self, base: str) -> str:
+        name = base
+        while name in self.taken:
+            self.repeats[base] = self.repeats.get(base, 0) + 1
+            name = f"{base}_{self.repeats[base]}"
+        self.taken[name] = None
+        return name
+
+
+class Namer(UniqueNames):
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        super().__init__([*RESERVED, *taken])
+        self._names: dict[Hashable, str] = {}
+
+    def __call__(self, part: Hashable, wish: str | None = None) -> str:
+        """The identifier of `part`, made from `wish` or from its own name when first asked for."""
+        if part not in self._names:
+            name = getattr(part, "name", "v") if wish is None else wish
+            self._names[part] = self.fresh(identifier(name))
+        return self._names[part]
+
+    def __contains__(self, part: Hashable) -> bool:
+        return part in self._names
+
+    def alias(self, part: Hashable, other: Hashable) -> None:
+        self._names[part] = self(other)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Identifiers given out inside are free again afterwards."""
+        counts, repeats = (len(self.taken), len(self._names)), self.repeats
+        self.repeats = {}
+        yield
+        self.repeats = repeats
+        while len(self.taken) > counts[0]:
+            self.taken.popitem()
+        while len(self._names) > counts[1]:
+            self._names.popitem()
+
+
+def identifier(name: str) -> str:
+    word = (
+        name
+        if name.isascii() and name.isidentifier()
+        else re.sub(r"[\W_]+", "_", name, flags=re.A).strip("_")
+    )
+    return word if word.isidentifier() else f"v{word}"
