@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, Unpack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import sqlalchemy as sa
 
 from tracetune.base.errors import UsageError
-from tracetune.database import filters, learning, queries, rows, schema, upgrade
+from tracetune.base.files import atomic_write
+from tracetune.database import filters, learning, queries, ranking, rows, schema, upgrade
 from tracetune.database.filters import Filters
 from tracetune.database.records import (
     Choice,
@@ -28,6 +31,9 @@ from tracetune.database.records import (
 )
 from tracetune.database.store import Location, Store
 from tracetune.database.writer import writing
+
+if TYPE_CHECKING:
+    from tracetune.database.importing import ImportResult
 
 
 class Database:
@@ -48,6 +54,11 @@ class Database:
     def name(self) -> str:
         """The location without any password."""
         return self._store.name
+
+    @property
+    def path(self) -> Path | None:
+        """The SQLite file, or None for a server."""
+        return self._store.path
 
     def close(self) -> None:
         self._store.close()
@@ -160,7 +171,7 @@ class Database:
 
     def failures(self, **where: Unpack[Filters]) -> list[FailureCount]:
         """Failed trials by cause, commonest first."""
-        failing = sa.select(schema.standings.c["workload_id", "target_id"])
+        failing = sa.select(*schema.standings.c["workload_id", "target_id"])
         failing = failing.where(schema.standings.c.failed > 0, *filters.on_standings(where))
         conditions: list[filters.Condition] = [
             sa.tuple_(*schema.trials.c["workload_id", "target_id"]).in_(failing),
@@ -178,6 +189,36 @@ class Database:
             raise UsageError(f"session {first} measured {units[0]} and session {second} {units[1]}")
         with self._store.reading() as connection:
             return queries.compare_sessions(connection, first, second)
+
+    # Sharing
+
+    def export(self, path: str | os.PathLike[str], top: int | None = None, **where: Unpack[Filters]) -> int:
+        """Writes JSON Lines: all trials, or those that `prune(top)` would keep. Returns how many."""
+        from tracetune.database import exporting
+
+        if self.path and os.path.exists(path) and self.path.samefile(path):
+            raise UsageError(f"{path} is the database itself; export to another file")
+        top = None if top is None else _checked_count(top)
+        with self._store.reading() as connection, atomic_write(path) as file:
+            return exporting.export(connection, file, top, where)
+
+    def import_(self, path: str | os.PathLike[str]) -> ImportResult:
+        """Adds what an export holds and this database does not: all of it, or on any error nothing."""
+        from tracetune.database import importing
+
+        with writing(self._store) as writer:
+            return importing.import_file(writer, path)
+
+    def prune(self, top: int, **where: Unpack[Filters]) -> int:
+        """Keeps the `top` best traces of each workload and target, and the default. Returns trials gone."""
+        top = _checked_count(top)
+        pairs = sa.select(*schema.standings.c["workload_id", "target_id"]).where(*filters.on_standings(where))
+        with self._store.writing() as connection:
+            found = connection.execute(pairs).all()
+            deleted = sum(ranking.prune(connection, (row.workload_id, row.target_id), top) for row in found)
+        if deleted:
+            self._store.compact()
+        return deleted
 
     def _session(self, session_id: int) -> Session:
         if not (found := self.sessions(session=session_id)):

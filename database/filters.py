@@ -85,7 +85,7 @@ def _on_targets(filters: Filters) -> list[Condition]:
 
 
 def _on_sessions(filters: Filters) -> list[Condition]:
-    conditions = []
+    conditions: list[Condition] = []
     if (model := filters.get("model")) is not None:
         named = sessions.c.model_name.icontains(model, autoescape=True)
         conditions.append(named | (sessions.c.model_key == model))

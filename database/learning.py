@@ -18,7 +18,7 @@ def training_sample(connection: sa.Connection, target: TargetRecord, width: int,
     # Uids are random, so the first ones in their index are a uniform sample that needs no scan.
     drawn = sa.select(trials.c.id).order_by(trials.c.uid).limit(limit * SEARCH_FACTOR)
     comparable = set(connection.scalars(_comparable(target)))
-    query = sa.select(trials.c["workload_id", "target_id", "cost", "features"]).where(
+    query = sa.select(*trials.c["workload_id", "target_id", "cost", "features"]).where(
         trials.c.cost > 0, trials.c.verdict.is_(None), sa.func.length(trials.c.features) == 4 * width
     )
     found: list[sa.Row] = []
@@ -27,7 +27,7 @@ def training_sample(connection: sa.Connection, target: TargetRecord, width: int,
         found += (row for row in batch if row.target_id in comparable)
         if len(found) >= limit:
             break
-    summaries = sa.select(standings.c["workload_id", "target_id"], trials.c.cost, workloads.c.flops)
+    summaries = sa.select(*standings.c["workload_id", "target_id"], trials.c.cost, workloads.c.flops)
     summaries = summaries.join_from(standings, workloads).join(
         trials, trials.c.id == standings.c.best_trial_id
     )
@@ -44,7 +44,7 @@ def neighbours(
 ) -> list[Record]:
     target_of = rows.load_targets(connection)
     query = sa.select(
-        standings.c["best_trial_id", "target_id"], workloads.c["kernel_key", "sizes", "extents"]
+        *standings.c["best_trial_id", "target_id"], *workloads.c["kernel_key", "sizes", "extents"]
     )
     query = query.join_from(standings, workloads).where(
         (workloads.c.operator == workload.operator) | (workloads.c.kernel_key == workload.kernel_key),

@@ -19,13 +19,15 @@ from tracetune.database.records import (
     Use,
     WorkloadSummary,
 )
-from tracetune.database.schema import choices, sessions, standings, trials, uses, workloads
+from tracetune.database.schema import choices, sessions, standings, targets, trials, uses, workloads
 
 # Ids depend on the order of insertion, so ordering by them would make merged databases differ.
 _STANDINGS = (
     sa.select(standings)
     .join_from(standings, workloads)
+    .join_from(standings, targets)
     .order_by(workloads.c.flops.desc(), *workloads.c["kernel_key", "sizes"])
+    .order_by(*targets.c["name", "threads", "machine", "features", "unit"])
 )
 _RECORD = trials.c["id", "trace", "fingerprint", "generator", "cost", "is_default", "verdict", "session_id"]
 
@@ -42,7 +44,7 @@ def read_records(connection: sa.Connection, conditions: Iterable[Condition], top
     details = {
         row.id: row
         for batch in rows.batches(trial_id for ids in ranked for trial_id in ids)
-        for row in connection.execute(sa.select(_RECORD).where(trials.c.id.in_(batch)))
+        for row in connection.execute(sa.select(*_RECORD).where(trials.c.id.in_(batch)))
     }
     workload_of = rows.load_workloads(connection, (standing.workload_id for standing in found))
     target_of = rows.load_targets(connection)
@@ -134,12 +136,11 @@ def count_failures(connection: sa.Connection, conditions: Iterable[Condition]) -
 
 
 def compare_sessions(connection: sa.Connection, first: int, second: int) -> list[Comparison]:
-    query = sa.select(trials.c.workload_id, sa.func.min(trials.c.cost)).group_by(trials.c.workload_id)
+    query = sa.select(trials.c.workload_id, sa.func.min(trials.c.cost).label("cost")).group_by(
+        trials.c.workload_id
+    )
     before, after = (
-        {
-            workload_id: cost
-            for workload_id, cost in connection.execute(query.filter_by(session_id=session_id))
-        }
+        {row.workload_id: row.cost for row in connection.execute(query.filter_by(session_id=session_id))}
         for session_id in (first, second)
     )
     found = sorted(rows.load_workloads(connection, before | after).items())

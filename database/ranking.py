@@ -24,7 +24,7 @@ _OF_STANDING = (
     standings.c.workload_id == sa.bindparam("workload"),
     standings.c.target_id == sa.bindparam("target"),
 )
-_BRIEF = sa.select(trials.c["id", "fingerprint", "generator", "cost", "verdict", "is_default"]).where(
+_BRIEF = sa.select(*trials.c["id", "fingerprint", "generator", "cost", "verdict", "is_default"]).where(
     *_OF_PAIR
 )
 _DECISIVE = _BRIEF.where(DECISIVE).order_by(trials.c.created, trials.c.uid)
@@ -84,6 +84,25 @@ def update_standing(connection: sa.Connection, pair: Pair, added: int, failed: i
     if not connection.execute(update, {"workload": pair[0], "target": pair[1]}).rowcount:
         first = {"workload_id": pair[0], "target_id": pair[1], "trials": added, "failed": failed}
         connection.execute(standings.insert(), values | first)
+
+
+def of_pair(pair: Pair) -> sa.ColumnElement[bool]:
+    return (trials.c.workload_id == pair[0]) & (trials.c.target_id == pair[1])
+
+
+def among_best(connection: sa.Connection, pair: Pair, top: int) -> sa.ColumnElement[bool]:
+    """Holds for every trial of the `top` best traces, and of the default, which speed-ups refer to."""
+    ranking = rank(connection, pair, top)
+    kept = [row.fingerprint for row in [*ranking.best, ranking.default] if row]
+    return of_pair(pair) & trials.c.fingerprint.in_(kept)
+
+
+def prune(connection: sa.Connection, pair: Pair, top: int) -> int:
+    """Deletes the trials that are not `among_best`, and returns how many."""
+    delete = trials.delete().where(of_pair(pair), ~among_best(connection, pair, top))
+    failures = connection.scalars(delete.returning(trials.c.failure)).all()
+    update_standing(connection, pair, -len(failures), -sum(cause is not None for cause in failures))
+    return len(failures)
 
 
 def _cheapest(connection: sa.Connection, key: dict[str, int], page: int) -> Iterator[sa.Row[Any]]:

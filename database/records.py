@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tracetune.base.errors import UsageError
 from tracetune.base.target import Target
 
 Verdict = Literal["won", "lost"]
@@ -119,6 +121,12 @@ class Trial:
     created: float = field(default_factory=time.time)
     uid: str = field(default_factory=new_uid)
     id: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.cost is None) == (self.failure is None):
+            raise UsageError("a trial needs either a cost or a failure")
+        if self.cost is not None and not 0 < self.cost < math.inf:
+            raise UsageError(f"a cost must be positive and finite, not {self.cost}")
 
     @property
     def unit(self) -> str:

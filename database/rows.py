@@ -45,10 +45,16 @@ def load_targets(connection: sa.Connection) -> dict[int, TargetRecord]:
     return {row.id: from_row(TargetRecord, row, features=tuple(row.features)) for row in rows}
 
 
+def identity(record: Workload | TargetRecord) -> dict[str, Any]:
+    """The fields that tell it from others."""
+    return {
+        name: getattr(record, name) for name, field in record.__dataclass_fields__.items() if field.compare
+    }
+
+
 def find_id(connection: sa.Connection, record: Workload | TargetRecord) -> int | None:
     table = _table(record)
-    identity = [name for name, field in record.__dataclass_fields__.items() if field.compare]
-    return connection.scalar(sa.select(table.c.id).filter_by(**{n: getattr(record, n) for n in identity}))
+    return connection.scalar(sa.select(table.c.id).filter_by(**identity(record)))
 
 
 def ensure_id(connection: sa.Connection, record: Workload | TargetRecord) -> int:

@@ -84,12 +84,17 @@ def default_exists() -> bool:
 
 def _url(location: Location) -> sa.URL:
     text = (os.environ.get("TRACETUNE_DB") or DEFAULT_FILE) if location is None else os.fspath(location)
+    # A mistyped URL is not taken for a path, or its password would be shown.
+    is_url = "://" in text or text.startswith(("postgresql:", "postgres:"))
     try:
-        url = sa.make_url(text) if "://" in text else sa.URL.create("sqlite", database=text)
+        url = sa.make_url(text) if is_url else sa.URL.create("sqlite", database=text)
     except (sa.exc.ArgumentError, ValueError):
+        url = None
+    if url is None or "@" in (url.host or ""):
         raise DatabaseError(
-            "the database URL is not like postgresql://user:password@host:port/name"
-        ) from None
+            "the database URL is not like postgresql://user:password@host:port/name "
+            "(write an @ in a password as %40)"
+        )
     if url.get_backend_name() not in ("sqlite", "postgresql"):
         raise DatabaseError(f"the database must be sqlite or postgresql, not {url.get_backend_name()}")
     if url.get_backend_name() == "sqlite" and url.database in (None, "", ":memory:"):
@@ -106,8 +111,9 @@ def _sqlite_engine(path: Path, create: bool) -> sa.Engine:
         raise DatabaseError(f"cannot create the database {path}: there is no folder {path.parent}")
     path = path.resolve()
     options = "mode=rwc" if create else "mode=rw"
-    if path.exists() and not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists():
-        # A reader of a write-ahead log makes side files, which it cannot do in this folder.
+    read_only = path.exists() and not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK))
+    if read_only and not Path(f"{path}-wal").exists():
+        # Even a reader makes side files: here it could not, or its own would lock the file's owner out.
         options = "mode=ro&immutable=1"
 
     def connect() -> sqlite3.Connection:

@@ -1,0 +1,158 @@
+"""Concurrent writers, kills, a full disk, a read-only file and a dropped connection."""
+
+import itertools
+import multiprocessing
+import os
+import random
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from records import CPU, DENSE, fill, standings, trial
+
+from tracetune.base.errors import DatabaseError
+from tracetune.database.database import Database
+from tracetune.database.records import Use
+
+processes = multiprocessing.get_context("fork")
+
+
+def in_child(function):
+    """Runs checks that change the process for good. A failure prints its traceback."""
+    child = processes.Process(target=function)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_eight_writers_create_one_database_and_lose_nothing(new_location):
+    location, barrier = new_location(), processes.Barrier(8)
+
+    def write(writer):
+        barrier.wait()
+        with Database(location, create=True) as db:
+            session = db.start_session(f"model{writer}", "key", CPU, [Use(DENSE)])
+            for number in range(25):
+                db.record(trial(f"{writer}-{number}", 1000.0 - 8 * number - writer, session_id=session))
+
+    writers = [processes.Process(target=write, args=(writer,)) for writer in range(8)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert [writer.exitcode for writer in writers] == [0] * 8
+    with Database(location) as db:
+        assert [session.trials for session in db.sessions()] == [25] * 8
+        assert [(summary.trials, summary.best_cost) for summary in db.workloads()] == [(200, 801.0)]
+
+
+def killed_after(seconds, function):
+    child = processes.Process(target=function)
+    child.start()
+    time.sleep(seconds)
+    child.kill()
+    child.join()
+    assert child.exitcode in (0, -9)
+
+
+def test_a_killed_writer_keeps_all_that_it_reported(new_location):
+    location, rng = new_location(), random.Random(0)
+    reported = processes.RawValue("i", 0)
+
+    def write():
+        db = Database(location, create=True)
+        for number in itertools.count(reported.value):
+            db.record(trial(str(number), 1 / (1 + number)))
+            reported.value = number + 1
+
+    kills = 0
+    while kills < 25 or reported.value < 10:
+        killed_after(rng.uniform(0, 0.004 * kills), write)
+        kills += 1
+    with Database(location) as db:
+        stored = db.trials(DENSE, CPU)
+        assert {str(number) for number in range(reported.value)} <= {t.fingerprint for t in stored}
+        assert [(s.trials, s.best_cost) for s in db.workloads()] == [
+            (len(stored), min(t.cost for t in stored))
+        ]
+
+
+def test_a_killed_import_adds_all_or_nothing(new_location, tmp_path):
+    with Database(tmp_path / "source.db", create=True) as source:
+        source.record(*(trial(str(number), 1.0 + number) for number in range(6000)))
+        source.export(tmp_path / "many.jsonl")
+    location, delay, count = new_location(), 0.02, 0
+    Database(location, create=True).close()
+    while count == 0:
+        killed_after(delay, lambda: Database(location).import_(tmp_path / "many.jsonl"))
+        with Database(location) as db:
+            count = len(db.trials(DENSE, CPU))
+        delay *= 1.4
+    assert count == 6000
+
+
+def test_a_full_disk_is_an_error_and_loses_nothing(tmp_path):
+    fill(Database(tmp_path / "runs.db", create=True)).close()
+    reported = processes.RawValue("i", 0)
+
+    def write_until_full():
+        # Writes beyond this size fail, as they do when the disk is full.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+        db = Database(tmp_path / "runs.db")
+        with pytest.raises(DatabaseError, match=r"cannot write to .*runs\.db.*disk"):
+            for number in range(1000):
+                db.record(trial(str(number), 1.0, features=[0.0] * 1000))
+                reported.value += 1
+
+    in_child(write_until_full)
+    with Database(tmp_path / "runs.db") as db:
+        assert reported.value > 0
+        assert sum(summary.trials for summary in db.workloads()) == 9 + reported.value
+
+
+@pytest.mark.parametrize("folder_mode", [0o555, 0o777], ids=["read-only folder", "writable folder"])
+def test_a_read_only_file_answers_queries_and_refuses_writes(folder_mode):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "runs.db")
+        with Database(path, create=True) as db:
+            expected = standings(fill(db))
+        before = path.read_bytes()
+        path.chmod(0o444)
+        path.parent.chmod(folder_mode)
+
+        def use():
+            if os.geteuid() == 0:
+                os.setuid(65534)
+            with Database(path, create=True) as db:
+                assert standings(db) == expected
+                with pytest.raises(DatabaseError, match="readonly"):
+                    db.record(trial("new", 1.0))
+
+        in_child(use)
+        assert path.read_bytes() == before
+        assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_dropped_connection(server):
+    location = server.new_database()
+    name = location.rpartition("/")[2]
+
+    def drop():
+        server.execute(
+            f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = '{name}'"
+        )
+
+    def uses_that_outlast_the_connection():
+        drop()
+        yield Use(DENSE)
+
+    with Database(location, create=True) as db:
+        db.record(trial("before", 2.0))
+        drop()
+        db.record(trial("after reconnecting", 1.0))
+        with pytest.raises(DatabaseError, match="the connection was lost"):
+            db.start_session("model", "key", CPU, uses_that_outlast_the_connection())
+        assert db.sessions() == []
+        assert [record.fingerprint for record in db.best(5)] == ["after reconnecting", "before"]

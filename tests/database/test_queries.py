@@ -1,0 +1,120 @@
+from dataclasses import replace
+
+import pytest
+import sqlalchemy as sa
+from records import CPU, DENSE, DSP, SOFTMAX, fill, trial
+
+from tracetune.base.errors import DatabaseError, UsageError
+from tracetune.database.database import Database
+from tracetune.database.records import Use, Workload
+from tracetune.database.store import Store
+
+ALL = [(DENSE, DSP), (DENSE, CPU), (SOFTMAX, CPU)]
+
+
+def test_a_trial_comes_back_as_it_went_in(db):
+    stored = trial("a", 0.25, features=[1.0, -2.5], predicted=0.5, origin="mutation", is_default=True)
+    db.record(stored)
+    (loaded,) = db.trials(DENSE, CPU)
+    assert replace(loaded, id=None) == stored
+    assert vars(loaded.workload) == vars(DENSE) and vars(loaded.target) == vars(CPU)
+    assert db.trial(loaded.id) == loaded
+    assert db.trials(SOFTMAX, CPU) == db.trials(DENSE, replace(CPU, threads=1)) == []
+
+
+def test_trials_recorded_together_are_stored_together_or_not_at_all(db):
+    with pytest.raises(DatabaseError):
+        db.record(trial("a", 1.0), trial("b", 1.0, session_id=99))
+    assert db.workloads() == []
+
+
+def test_filters(db):
+    fill(db)
+    for where, expected in [
+        ({}, ALL),
+        ({"model": "BERT", "target": "x86-64-v3"}, ALL[1:]),
+        ({"model": "key-mlp"}, ALL[:2]),
+        ({"operator": "matmul"}, ALL[:2]),
+        ({"shape": [1536]}, ALL[2:]),
+        ({"shape": [1, 768]}, ALL[:2]),
+        ({"shape": [76]}, []),
+        ({"threads": 1}, ALL[:1]),
+        ({"session": 2}, ALL[:1]),
+        ({"session": 10**30}, []),
+        ({"model": "%"}, []),
+        ({"operator": "' OR 1=1 --"}, []),
+    ]:
+        assert [(r.workload, r.target) for r in db.best(**where)] == expected, where
+        assert [(s.workload, s.target) for s in db.workloads(**where)] == expected, where
+    assert [session.model_name for session in db.sessions(operator="softmax")] == ["bert.onnx"]
+    with pytest.raises(UsageError, match="unknown filter 'modle'"):
+        db.best(modle="bert")
+    with pytest.raises(UsageError, match="1 or more"):
+        db.best(0)
+
+
+def test_sessions_and_their_models(db):
+    first, second = fill(db).sessions()
+    assert (first.state, first.trials, first.failed, first.settings) == ("finished", 6, 1, {"seed": 7})
+    assert (second.state, second.finished, second.target.unit) == ("running", None, "packets")
+    assert db.uses(first.id) == [Use(DENSE, 6, ("/layer.0/MatMul", "[bold]é")), Use(SOFTMAX)]
+    assert [choice.shapes for choice in db.choices("key-bert")] == [{"length": [16, 128]}]
+
+
+def test_failures_by_cause(db):
+    fill(db)
+    assert [(f.cause, f.count) for f in db.failures()] == [("wrong answer", 2), ("timeout", 1)]
+    assert [f.example for f in db.failures(session=1)] == ["no answer in 2 s"]
+
+
+def test_two_sessions_compared(db):
+    third = fill(db).start_session("bert.onnx", "key-bert", CPU, [Use(DENSE)])
+    db.record(trial("z", 0.001, session_id=third))
+    rows = [(row.workload, row.first, row.second) for row in db.compare(1, third)]
+    assert rows == [(DENSE, 0.002, 0.001), (SOFTMAX, 0.0001, None)]
+    with pytest.raises(UsageError, match=r"seconds .* packets"):
+        db.compare(1, 2)
+    with pytest.raises(UsageError, match="no session 9"):
+        db.compare(1, 9)
+
+
+def test_best_by_kernel_covers_every_size_and_target(db):
+    fill(db).record(trial("small", 0.001, replace(DENSE, sizes=(1, 16))))
+    found = db.best_by_kernel([DENSE.kernel_key, "unknown"])
+    assert found["unknown"] == []
+    assert sorted(record.fingerprint for record in found[DENSE.kernel_key]) == ["a", "p", "small"]
+
+
+def test_the_training_sample_is_bounded_and_comparable(db):
+    db.record(*(trial(f"t{n}", 1.0 + n, features=[n, 1]) for n in range(200)))
+    db.record(trial("dsp", 5.0, target=DSP, features=[0, 0]), trial("wider", 9.0, features=[0, 0, 0]))
+    assert len(db.training_sample(CPU, 2)) == 200
+    sample = db.training_sample(CPU, 2, limit=50)
+    assert len(sample) == 50
+    assert all(s.cost == 1 + s.features[0] and s.best_cost == 1 for s in sample)
+    assert min(s.cost for s in sample) < 60 and max(s.cost for s in sample) > 140
+
+
+def test_neighbours_come_nearest_first(db):
+    def rows(count):
+        return replace(DENSE, sizes=(1, count), extents=(count, 768, 768))
+
+    fill(db).record(*(trial(f"rows{count}", 1.0, rows(count)) for count in (1, 100, 512)))
+    db.record(trial("fewer threads", 1.0, target=replace(CPU, threads=2)))
+    assert [r.fingerprint for r in db.neighbours(DENSE, CPU, 3)] == ["rows100", "fewer threads", "rows512"]
+
+
+def test_any_name_can_be_stored(db):
+    db.start_session("a\0b\udcff'; DROP TABLE trials; --", "key", CPU, [Use(Workload("k"), 1, ("\0",))])
+    assert db.sessions()[0].model_name == "a\\x00b\\udcff'; DROP TABLE trials; --"
+    assert db.uses(1)[0].layers == ("\0",)
+
+
+def test_the_views(new_location):
+    location = new_location()
+    fill(Database(location, create=True)).close()
+    with Store(location, create=False).reading() as connection:
+        best = connection.execute(sa.text("SELECT cost, speedup FROM best_records ORDER BY cost")).all()
+        failed = connection.scalar(sa.text("SELECT model_name FROM trial_details WHERE failure = 'timeout'"))
+    assert best == [(0.0001, 1.0), (0.002, 2.0), (90000, None)]
+    assert failed == "bert.onnx"
