@@ -1,0 +1,56 @@
+"""Constants, ranges and filled tensors."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tracetune.base.dtypes import DType
+from tracetune.base.errors import ModelError
+from tracetune.frontends.onnx.converters.shapes import as_shape
+from tracetune.frontends.onnx.files import dtype_of
+from tracetune.frontends.onnx.node import Node, converts
+from tracetune.frontends.writer import Tensor
+from tracetune.ir import symbolic
+from tracetune.ir.ops import creation
+
+_CONSTANT_TYPES = {
+    "value": None,
+    "sparse_value": None,
+    "value_float": DType.FLOAT32,
+    "value_floats": DType.FLOAT32,
+    "value_int": DType.INT64,
+    "value_ints": DType.INT64,
+}
+
+
+@converts("Constant")
+def _constant(node: Node) -> Tensor:
+    for name, dtype in _CONSTANT_TYPES.items():
+        if name in node.attrs:
+            return node.writer.constant(node.attr(name), dtype, node.outputs[0])
+    raise ModelError("unsupported element type string" if node.attrs else "it has no value")
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(node: Node) -> Tensor:
+    value = node.writer.constant(node.attrs.get("value", np.float32(0)))
+    return value.reshape().broadcast_to(*as_shape(node, node.required_sizes(0)))
+
+
+@converts("Range")
+def _range(node: Node) -> Tensor:
+    start, limit, step = (node[n].reshape() for n in range(3))
+    match start.items, limit.items, step.items:
+        case (first,), (last,), (int(delta),) if first is not None and last is not None and delta:
+            length = symbolic.ceil_div(
+                symbolic.maximum(last - first if delta > 0 else first - last, 0), abs(delta)
+            )
+        case _:
+            (length,) = node.writer.sizes(start.apply(creation.arange_length, limit, step))
+    return start.apply(creation.arange, step, length=node.writer.settle([length])[0])
+
+
+@converts("EyeLike")
+def _eye_like(node: Node) -> Tensor:
+    dtype = dtype_of(node.attr("dtype")) if "dtype" in node.attrs else node[0].dtype
+    return node.writer.call(creation.eye, shape=node[0].dimensions(2), diagonal=node.attr("k"), dtype=dtype)

@@ -1,0 +1,38 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from tracetune.base.dtypes import DType
+from tracetune.frontends.onnx.node import Node, converts
+from tracetune.frontends.writer import Tensor
+from tracetune.ir.ops import contraction, einsum
+
+
+@converts("MatMul")
+def _matmul(node: Node) -> Tensor:
+    return node[0].apply(contraction.matmul, node[1])
+
+
+@converts("Gemm")
+def _gemm(node: Node) -> Tensor:
+    a, b = (
+        x.transpose(1, 0) if node.attrs.get(flag) else x.reshape(*x.dimensions(2))
+        for x, flag in [(node[0], "transA"), (node[1], "transB")]
+    )
+    y = scaled(a.apply(contraction.matmul, b), node.attrs.get("alpha", 1))
+    if (bias := node.optional(2)) and (beta := node.attrs.get("beta", 1)):
+        return (y + scaled(bias, beta)).reshape(*y.shape)
+    return y
+
+
+@converts("Einsum")
+def _einsum(node: Node) -> Tensor:
+    return node.writer.call(einsum.einsum, *node.present, equation=node.attr("equation"))
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return x
+    if x.dtype.is_float:
+        return x * factor
+    return (x.astype(DType.FLOAT64) * factor).astype(x.dtype)

@@ -1,0 +1,128 @@
+"""Resize, GridSample and RoiAlign."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from tracetune.base.dtypes import DType
+from tracetune.base.errors import ModelError
+from tracetune.frontends.onnx.converters.shapes import as_shape
+from tracetune.frontends.onnx.node import Node, converts
+from tracetune.frontends.writer import Tensor
+from tracetune.ir.ops import detection, indexing, interpolation, reduction, resize
+from tracetune.ir.ops.sizes import axes_in
+from tracetune.ir.symbolic import Dim
+
+_OLD_MODES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
+
+# Multiplying by a fraction with a power of two up to this below the line is exact in float32.
+_FINEST_EXACT_SCALE = 64
+
+
+@converts("Resize", "Upsample")
+def _resize(node: Node) -> Tensor:
+    x, writer = node[0], node.writer
+    axes = axes_in(node.attrs.get("axes", range(x.rank)), x.rank)
+    old, style = [x.shape[axis] for axis in axes], _style(node)
+    scales, sizes = (_unless_empty(node.optional(n)) for n in ((1, 3) if _is_old(node) else (2, 3)))
+    if "scales" in node.attrs:
+        scales = writer.constant(node.attr("scales"), DType.FLOAT32)
+    if sizes and not scales:
+        new, scales = _fitted(node, old, sizes.reshape(len(axes)))
+    elif scales and not sizes:
+        new = _scaled(node, old, scales.reshape(len(axes)))
+    else:
+        raise ModelError("it needs either scales or sizes")
+    region = node[1] if style["coordinates"] == "tf_crop_and_resize" else None
+    changing = [n for n in range(len(axes)) if region or not _is_kept(old[n], new[n], scales, n)]
+    if scales:
+        scales = scales.apply(indexing.gather, writer.from_sizes(changing), axis=0)
+    return x.apply(
+        resize.resize,
+        scales or writer.constant([], DType.FLOAT32),
+        region,
+        axes=tuple(axes[n] for n in changing),
+        sizes=tuple(new[n] for n in changing),
+        **style,
+    )
+
+
+def _is_old(node: Node) -> bool:
+    return node.op_type == "Upsample" or node.opset < 11
+
+
+def _style(node: Node) -> dict[str, Any]:
+    mode = _OLD_MODES.get(node.attr("mode"), node.attr("mode"))
+    if _is_old(node):
+        return {"mode": mode, "coordinates": "asymmetric", "rounding": "legacy"}
+    return {
+        "mode": mode,
+        "coordinates": node.attr("coordinate_transformation_mode"),
+        "rounding": node.attr("nearest_mode"),
+        "cubic_a": node.attr("cubic_coeff_a"),
+        "antialias": bool(node.attrs.get("antialias")),
+        "exclude_outside": bool(node.attr("exclude_outside")),
+        "outside": node.attr("extrapolation_value"),
+    }
+
+
+def _unless_empty(x: Tensor | None) -> Tensor | None:
+    return None if x is None or x.size == 0 else x
+
+
+def _is_kept(old: Dim, new: Dim, scales: Tensor | None, n: int) -> bool:
+    return old == new and (scales is None or (scales.data is not None and scales.data.flat[n] == 1))
+
+
+def _scaled(node: Node, old: Sequence[Dim], scales: Tensor) -> list[Dim]:
+    """The sizes times the scales, rounded down. Simple constant scales keep symbolic sizes symbolic."""
+    if scales.data is not None and not ((scales.data > 0) & (scales.data < 2**31)).all():
+        raise ModelError(f"cannot resize by the scales {scales.data.tolist()}")
+    sizes = []
+    for n, size in enumerate(old):
+        ratio = None if scales.data is None else Fraction(float(scales.data[n]))
+        if ratio and ratio.denominator <= _FINEST_EXACT_SCALE:
+            sizes.append(size * ratio.numerator // ratio.denominator)
+        else:
+            sizes += as_shape(node, node.writer.sizes((scales.slice(0, n, n + 1) * size).astype(DType.INT64)))
+    return sizes
+
+
+def _fitted(node: Node, old: Sequence[Dim], sizes: Tensor) -> tuple[Sequence[Dim], Tensor | None]:
+    """The new sizes and, if the aspect ratio is kept, the one scale of all the axes."""
+    policy = node.choice("keep_aspect_ratio_policy", ["stretch", "not_larger", "not_smaller"], "stretch")
+    if policy == "stretch":
+        return as_shape(node, node.writer.sizes(sizes)), None
+    before = node.writer.from_sizes(old).astype(DType.FLOAT64)
+    pick = reduction.reduce_min if policy == "not_larger" else reduction.reduce_max
+    scale = (sizes.astype(DType.FLOAT64) / before).apply(pick, axes=(0,), keepdims=False)
+    rounded = (before * scale + 0.5).astype(DType.INT64)
+    return as_shape(node, node.writer.sizes(rounded)), scale.broadcast_to(len(old))
+
+
+@converts("GridSample")
+def _grid_sample(node: Node) -> Tensor:
+    return node[0].apply(
+        interpolation.grid_sample,
+        node[1],
+        mode=_OLD_MODES.get(node.attr("mode"), node.attr("mode")),
+        padding=node.attr("padding_mode"),
+        align_corners=bool(node.attr("align_corners")),
+    )
+
+
+@converts("RoiAlign")
+def _roi_align(node: Node) -> Tensor:
+    coordinates = node.choice("coordinate_transformation_mode", ["half_pixel", "output_half_pixel", None])
+    return node[0].apply(
+        detection.roi_align,
+        node[1],
+        node[2],
+        size=(node.attr("output_height"), node.attr("output_width")),
+        scale=node.attr("spatial_scale"),
+        samples=node.attr("sampling_ratio"),
+        half_pixel=coordinates == "half_pixel",
+        use_max=node.choice("mode", ["avg", "max"]) == "max",
+    )

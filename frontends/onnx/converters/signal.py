@@ -1,0 +1,70 @@
+"""Fourier transforms, as products with the matrix of the transform."""
+
+from __future__ import annotations
+
+from tracetune.base.errors import ModelError
+from tracetune.frontends.control import branch
+from tracetune.frontends.onnx.converters.shapes import as_shape
+from tracetune.frontends.onnx.node import Node, converts
+from tracetune.frontends.writer import Tensor
+from tracetune.ir import symbolic
+from tracetune.ir.ops import contraction, signal
+from tracetune.ir.ops.sizes import axis_in, equals, from_end, require_rank
+from tracetune.ir.symbolic import Dim
+
+
+@converts("DFT")
+def _dft(node: Node) -> Tensor:
+    x, inverse, onesided = node[0], bool(node.attr("inverse")), bool(node.attr("onesided"))
+    require_rank(x.shape, 2)
+    given = as_shape(node, [node.size(1)])[0] if node.optional(1) else None
+    axis = node.size(2, "axis") if node.optional(2) or "axis" in node.attrs else -2
+
+    def along(axis: int) -> list[Tensor]:
+        if axis == x.rank - 1:
+            raise ModelError("the last axis holds the parts of complex numbers, and cannot be transformed")
+        natural = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
+        y = _transform(x.move_axis(axis, -2), natural if given is None else given, inverse, onesided)
+        return [y.move_axis(-2, axis)]
+
+    if isinstance(axis, int):
+        return along(axis_in(axis, x.rank))[0]
+    flags = [equals(from_end(axis, x.rank), n) for n in range(x.rank - 1)]
+    node.writer.require(symbolic.total(flags), 1, "the axis is out of range")
+
+    def among_first(last: int) -> list[Tensor]:
+        if last == 0:
+            return along(0)
+        return branch(
+            node.writer.from_sizes([flags[last]]), lambda: along(last), lambda: among_first(last - 1)
+        )
+
+    return among_first(x.rank - 2)[0]
+
+
+@converts("STFT")
+def _stft(node: Node) -> Tensor:
+    x, window = node[0].reshape(*node[0].dimensions(3)), node.optional(2)
+    length, step = as_shape(node, [node.size(3) if node.optional(3) else node[2].size, node.size(1)])
+    if window:
+        node.writer.require(window.size, length, "the window and the frames differ in length")
+        length = window.size
+    frames = x.apply(signal.frames, length=length, step=step)
+    frames = frames * window.reshape(length, 1) if window else frames
+    return _transform(frames, length, inverse=False, onesided=bool(node.attr("onesided")))
+
+
+def _transform(x: Tensor, length: Dim, inverse: bool, onesided: bool) -> Tensor:
+    """Transforms the axis before the last, cut or padded with zeros to `length`."""
+    *batch, _, parts = x.shape
+    if parts not in (1, 2):
+        raise ModelError(f"the last dimension must be 1 or 2, not {parts}")
+    is_real, half = inverse and onesided, length // 2 + 1
+    x = x.slice(-2, 0, half if is_real else length)
+    inputs, outputs, results = x.shape[-2], half if onesided and not inverse else length, 1 if is_real else 2
+    sizes = {"inputs": inputs, "outputs": outputs, "length": length}
+    basis = x.writer.call(signal.fourier_basis, **sizes, inverse=inverse, mirrored=is_real, dtype=x.dtype)
+    matrix = basis.slice(1, 0, parts).slice(3, 0, results).reshape(inputs * parts, outputs * results)
+    return (
+        x.reshape(*batch, inputs * parts).apply(contraction.matmul, matrix).reshape(*batch, outputs, results)
+    )

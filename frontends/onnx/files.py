@@ -1,0 +1,106 @@
+"""Reading ONNX files and the tensors in them."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from tracetune.base.dtypes import DType
+from tracetune.base.errors import ModelError
+
+Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto"
+Array: TypeAlias = np.ndarray[Any, Any]
+
+_DTYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+
+
+def dtype_of(code: int) -> DType:
+    if code not in _DTYPES:
+        name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
+        raise ModelError(f"unsupported element type {name}")
+    return _DTYPES[code]
+
+
+def code_of(dtype: DType) -> int:
+    return helper.np_dtype_to_tensor_dtype(dtype.numpy)
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """`path` is None for a model that was handed over in memory."""
+
+    proto: onnx.ModelProto
+    path: Path | None = None
+
+    @staticmethod
+    def open(source: Source) -> ModelFile:
+        if isinstance(source, onnx.ModelProto):
+            file = ModelFile(source)
+        elif isinstance(source, (str, os.PathLike)):
+            file = ModelFile(_parse(Path(source)), Path(source))
+        else:
+            raise ModelError(f"a model must be a path or an onnx.ModelProto, not {type(source).__name__}")
+        # The opsets come after the graph in a file, so a cut between fields loses them.
+        for part, present in [("graph", file.proto.graph.output), ("opset", file.proto.opset_import)]:
+            if not present:
+                raise ModelError(f"{file.path or 'the model'} is not a complete ONNX model: it has no {part}")
+        return file
+
+    def array(self, tensor: TensorProto | SparseTensorProto) -> Array:
+        if isinstance(tensor, SparseTensorProto):
+            return self._dense(tensor)
+        dtype = dtype_of(tensor.data_type)
+        try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError("a size is negative")
+            if tensor.data_location == TensorProto.EXTERNAL:
+                return self._external(tensor, dtype)
+            return numpy_helper.to_array(tensor)
+        except (ValueError, OSError) as error:
+            raise ModelError(f"cannot read the tensor {tensor.name!r}: {error}") from None
+
+    def _dense(self, tensor: SparseTensorProto) -> Array:
+        values, indices = self.array(tensor.values), self.array(tensor.indices)
+        try:
+            dense = np.zeros(tuple(tensor.dims), values.dtype)
+            dense.put(indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape), values)
+        except (ValueError, IndexError) as error:
+            raise ModelError(f"cannot read the sparse tensor {tensor.values.name!r}: {error}") from None
+        return dense
+
+    def _external(self, tensor: TensorProto, dtype: DType) -> Array:
+        if self.path is None:
+            raise ValueError("its data is in another file, so pass the model's path")
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        data = (self.path.parent / location).resolve()
+        # Model caches link a model and its data into one folder of blobs.
+        if not any(map(data.is_relative_to, (self.path.parent.resolve(), self.path.resolve().parent))):
+            raise ValueError(f"its data file {location!r} lies outside the model's folder")
+        if not data.is_file():
+            raise ValueError(f"its data file {location!r} is missing")
+        length = math.prod(tensor.dims) * dtype.bytes
+        if int(entries.get("length", length)) != length or not 0 <= offset <= data.stat().st_size - length:
+            raise ValueError(f"its data file {location!r} does not hold {length} bytes at offset {offset}")
+        return np.fromfile(data, np.uint8, length, offset=offset).view(dtype.numpy).reshape(tensor.dims)
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    if not content:
+        raise ModelError(f"{path} is empty")
+    try:
+        return onnx.load_model_from_string(content)
+    except DecodeError:
+        raise ModelError(f"{path} is not an ONNX model, or is truncated") from None

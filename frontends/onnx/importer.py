@@ -1,0 +1,216 @@
+"""`from_onnx`: an ONNX model as a module of the graph IR."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto, helper
+
+from tracetune.base.errors import IRError, ModelError
+from tracetune.frontends.onnx import schemas, topology
+from tracetune.frontends.onnx.files import ModelFile, Source, dtype_of
+from tracetune.frontends.onnx.node import Node, Subgraph, all_converters
+from tracetune.frontends.writer import Tensor, Writer
+from tracetune.ir.graph.builder import Builder
+from tracetune.ir.graph.nodes import Module, Tuple, Var
+from tracetune.ir.graph.types import TensorType
+from tracetune.ir.loop.define import unique_name
+from tracetune.ir.symbolic import Dim, Symbol
+
+# What exporters write for a size that has no name. Two such sizes need not agree.
+_ANONYMOUS = frozenset({"", "?", "*", "-1", "None"})
+_DEEPEST_CALL = 48
+
+
+def from_onnx(model: Source) -> Module:
+    """Imports a file or a `ModelProto`. Only the inputs' types are trusted; all others are inferred."""
+    file = ModelFile.open(model)
+    graph = file.proto.graph
+    opsets = schemas.opsets_of(file.proto.opset_import)
+    functions = {(schemas.domain_of(f.domain), f.name, f.overload): f for f in file.proto.functions}
+    if unsupported := _unsupported(graph.node, opsets, functions):
+        raise ModelError(f"unsupported operator{'s' * (len(unsupported) > 1)}: {', '.join(unsupported)}")
+    weights = {tensor.name for tensor in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
+    params = _parameters([value for value in graph.input if value.name not in weights])
+    writer = Writer(Builder(params))
+    inputs = {param.name: writer.tensor(param) for param in params}
+    outputs = _Importer(file, functions, writer).graph(graph, inputs, _Frame(opsets))
+    results = tuple(map(writer.atom, outputs))
+    attrs = {"output_names": tuple(value.name for value in graph.output)}
+    main = writer.control().function(results[0] if len(results) == 1 else Tuple(results), attrs=attrs)
+    return Module({"main": main})
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """What nodes can refer to: in the main graph, or in one call of a function."""
+
+    opsets: Mapping[str, int]
+    values: ChainMap[str, Tensor | None] = field(default_factory=ChainMap)
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    prefix: str = ""
+    depth: int = 0
+
+    def value(self, name: str) -> Tensor | None:
+        if name and name not in self.values:
+            raise ModelError(f"nothing defines the value {name!r}")
+        return self.values.get(name)
+
+
+@dataclass(frozen=True)
+class _Importer:
+    file: ModelFile
+    functions: Mapping[tuple[str, str, str], FunctionProto]
+    writer: Writer
+
+    def graph(self, graph: GraphProto, inputs: Mapping[str, Tensor], outer: _Frame) -> list[Tensor]:
+        frame = replace(outer, values=outer.values.new_child())
+        stored: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
+        stored |= {sparse.values.name: sparse for sparse in graph.sparse_initializer}
+        for name, tensor in stored.items():
+            frame.values[name] = self.writer.constant(self.file.array(tensor), name=name)
+        frame.values.update(inputs)
+        self._nodes(graph.node, frame)
+        outputs = [frame.value(value.name) for value in graph.output]
+        if None in outputs:
+            raise ModelError(f"an output of the graph {graph.name!r} has no value")
+        return [output for output in outputs if output is not None]
+
+    def _nodes(self, nodes: Sequence[NodeProto], frame: _Frame) -> None:
+        for node in topology.in_order(nodes):
+            name = frame.prefix + (node.name or next(filter(None, node.output), node.op_type))
+            try:
+                results = self._node(node, name, frame)
+                for position, output in enumerate(node.output):
+                    if output and position >= len(results):
+                        raise ModelError(f"output {position} is not supported")
+                    if output:
+                        frame.values[output] = results[position]
+            except (IRError, ModelError) as error:
+                raise ModelError(f"{node.op_type} node {name!r}: {error}") from None
+
+    def _node(self, node: NodeProto, name: str, frame: _Frame) -> Sequence[Tensor | None]:
+        domain = schemas.domain_of(node.domain)
+        inputs = tuple(map(frame.value, node.input))
+        attributes = {
+            attribute.name: frame.attributes[attribute.ref_attr_name]
+            if attribute.ref_attr_name
+            else attribute
+            for attribute in node.attribute
+            if not attribute.ref_attr_name or attribute.ref_attr_name in frame.attributes
+        }
+        if function := self.functions.get((domain, node.op_type, node.overload)):
+            return self._call(function, inputs, attributes, name, frame)
+        opset = frame.opsets.get(domain, 1)
+        if schema := schemas.find_schema(domain, node.op_type, opset):
+            attributes = schemas.checked_attributes(schema, node, attributes)
+        if converter := all_converters().get((domain, node.op_type)):
+            attrs = {key: self._attribute(attribute, frame) for key, attribute in attributes.items()}
+            self.writer.name_after(name)
+            results = converter(Node(node.op_type, opset, inputs, attrs, tuple(node.output), self.writer))
+            return [results] if isinstance(results, Tensor) else results
+        if schema is None or not schemas.has_body(schema):
+            raise ModelError("unsupported operator")
+        body = schemas.function_body(schema, opset, node, attributes, inputs)
+        return self._call(body, inputs, attributes, name, frame)
+
+    def _call(
+        self,
+        function: FunctionProto,
+        inputs: Sequence[Tensor | None],
+        attributes: Mapping[str, AttributeProto],
+        name: str,
+        caller: _Frame,
+    ) -> list[Tensor | None]:
+        if caller.depth == _DEEPEST_CALL:
+            raise ModelError(f"functions call each other more than {_DEEPEST_CALL} deep")
+        if len(inputs) > len(function.input):
+            raise ModelError(f"the function takes {len(function.input)} inputs, not {len(inputs)}")
+        frame = _Frame(
+            {**caller.opsets, **schemas.opsets_of(function.opset_import)},
+            ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))),
+            {**{default.name: default for default in function.attribute_proto}, **attributes},
+            f"{name}/",
+            caller.depth + 1,
+        )
+        self._nodes(function.node, frame)
+        return [frame.values.get(output) for output in function.output]
+
+    def _attribute(self, attribute: AttributeProto, frame: _Frame) -> Any:
+        value = helper.get_attribute_value(attribute)
+        if attribute.type in (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR):
+            return self.file.array(value)
+        if attribute.type == AttributeProto.GRAPH:
+            return self._subgraph(value, frame)
+        return tuple(map(_text, value)) if isinstance(value, list) else _text(value)
+
+    def _subgraph(self, graph: GraphProto, frame: _Frame) -> Subgraph:
+        def write(inputs: Sequence[Tensor]) -> list[Tensor]:
+            if len(inputs) != len(graph.input):
+                raise ModelError(
+                    f"the graph {graph.name!r} takes {len(graph.input)} inputs, not {len(inputs)}"
+                )
+            return self.graph(graph, {v.name: x for v, x in zip(graph.input, inputs, strict=True)}, frame)
+
+        return Subgraph(len(graph.input), len(graph.output), write)
+
+
+def _text(value: Any) -> Any:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _unsupported(
+    nodes: Iterable[NodeProto],
+    opsets: Mapping[str, int],
+    functions: Mapping[tuple[str, str, str], FunctionProto],
+) -> list[str]:
+    """The names of all the operators that cannot be imported, in the graph or in what it calls."""
+    names, unvisited, pending = set(), dict(functions), [(nodes, opsets)]
+    while pending:
+        body, versions = pending.pop()
+        for node in topology.nested_nodes(body):
+            domain = schemas.domain_of(node.domain)
+            if (key := (domain, node.op_type, node.overload)) in functions:
+                if function := unvisited.pop(key, None):
+                    pending.append((function.node, {**versions, **schemas.opsets_of(function.opset_import)}))
+                continue
+            schema = schemas.find_schema(domain, node.op_type, opset := versions.get(domain, 1))
+            name = f"{domain}.{node.op_type}".removeprefix(".")
+            if (domain, node.op_type) not in all_converters() and not (schema and schemas.has_body(schema)):
+                names.add(name)
+            elif schema and schemas.is_outdated(schema):
+                names.add(f"{name} of opset {opset} (opsets start at {schemas.OLDEST_OPSET})")
+    return sorted(names)
+
+
+def _parameters(inputs: Sequence[ValueInfoProto]) -> list[Var]:
+    taken = {dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim}
+    symbols: dict[str, Symbol] = {}
+    params: dict[str, Var] = {}
+    for value in inputs:
+        tensor = value.type.tensor_type
+        if (kind := value.type.WhichOneof("value")) != "tensor_type":
+            raise ModelError(
+                f"the input {value.name!r} is of the unsupported kind {kind}; it must be a tensor"
+            )
+        if not tensor.HasField("shape"):
+            raise ModelError(f"the input {value.name!r} does not say how many dimensions it has")
+        if value.name in params:
+            raise ModelError(f"two inputs are named {value.name!r}")
+        shape: list[Dim] = []
+        for axis, dim in enumerate(tensor.shape.dim):
+            if dim.HasField("dim_value") and dim.dim_value >= 0:
+                shape.append(dim.dim_value)
+                continue
+            name = (
+                unique_name(f"{value.name}_{axis}", taken) if dim.dim_param in _ANONYMOUS else dim.dim_param
+            )
+            shape.append(symbols.setdefault(name, Symbol(name)))
+        try:
+            params[value.name] = Var(value.name, TensorType(tuple(shape), dtype_of(tensor.elem_type)))
+        except ModelError as error:
+            raise ModelError(f"the input {value.name!r}: {error}") from None
+    return list(params.values())

@@ -1,0 +1,182 @@
+"""Operators that move elements without looking at them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from tracetune.base.errors import IRError
+from tracetune.ir import symbolic
+from tracetune.ir.graph.operator import operator
+from tracetune.ir.loop.define import compute, require
+from tracetune.ir.loop.expr import Buffer, Expr, apply, as_expr
+from tracetune.ir.ops.broadcast import broadcast_load
+from tracetune.ir.ops.contraction import common_type
+from tracetune.ir.ops.scalars import load_or, only_element, select
+from tracetune.ir.ops.sizes import (
+    ENDLESS,
+    axes_in,
+    axis_in,
+    choose,
+    clamp,
+    from_end,
+    is_negative,
+    replaced,
+    require_rank,
+    require_shape,
+    require_sizes,
+)
+from tracetune.ir.symbolic import Axis, Dim
+
+
+@operator
+def reshape(x: Buffer, *, shape: tuple[Dim, ...]) -> Buffer:
+    require_sizes(shape)
+    require(symbolic.product(shape), "==", x.size, "a reshape cannot change the number of elements")
+    return compute(shape, lambda *i: x[symbolic.unflatten(symbolic.flat_index(i, shape), x.shape)], "reshape")
+
+
+@operator
+def transpose(x: Buffer, *, perm: tuple[int, ...]) -> Buffer:
+    order = axes_in(perm, x.rank)
+    if len(order) != x.rank:
+        raise IRError(f"{perm} is not an order of {x.rank} dimensions")
+    shape = [x.shape[axis] for axis in order]
+    return compute(shape, lambda *i: x[tuple(i[order.index(axis)] for axis in range(x.rank))], "transpose")
+
+
+@operator
+def broadcast_to(x: Buffer, *, shape: tuple[Dim, ...]) -> Buffer:
+    require_sizes(shape)
+    return compute(shape, lambda *i: broadcast_load(x, i), "broadcast")
+
+
+@operator
+def tile(x: Buffer, *, repeats: tuple[Dim, ...]) -> Buffer:
+    if len(repeats) != x.rank:
+        raise IRError(f"a tensor of {x.rank} dimensions cannot be repeated {repeats} times")
+    require_sizes(repeats)
+    shape = [size * times for size, times in zip(x.shape, repeats, strict=True)]
+    return compute(shape, lambda *i: x[tuple(k % n for k, n in zip(i, x.shape, strict=True))], "tile")
+
+
+@operator
+def concat(*parts: Buffer, axis: int = 0) -> Buffer:
+    common_type(parts)
+    first = parts[0]
+    axis = axis_in(axis, first.rank)
+    for part in parts:
+        require_rank(part.shape, first.rank, "each part")
+        require_shape(part.shape, replaced(first.shape, axis, part.shape[axis]), "a concatenated part")
+    filled = [part for part in parts if part.shape[axis] != 0] or [first]
+    zero: Dim = 0
+    starts = list(itertools.accumulate((part.shape[axis] for part in filled), initial=zero))
+
+    def pick(i: Sequence[Axis], low: int, high: int) -> Expr:
+        if high - low == 1:
+            return filled[low][replaced(i, axis, i[axis] - starts[low])]
+        middle = (low + high) // 2
+        return apply("guard", as_expr(i[axis]) < starts[middle], pick(i, low, middle), pick(i, middle, high))
+
+    return compute(replaced(first.shape, axis, starts[-1]), lambda *i: pick(i, 0, len(filled)), "concat")
+
+
+@operator
+def strided_slice(
+    x: Buffer,
+    *,
+    axes: tuple[int, ...],
+    starts: tuple[Dim, ...],
+    ends: tuple[Dim, ...],
+    steps: tuple[Dim, ...] | None = None,
+) -> Buffer:
+    """Negative bounds count from the end, and bounds past either end are moved to it."""
+    steps = steps or (1,) * len(axes)
+    if not len(axes) == len(starts) == len(ends) == len(steps):
+        raise IRError("axes, starts, ends and steps must have the same length")
+    shape = list(x.shape)
+    origins: list[Dim] = [0] * x.rank
+    strides: list[Dim] = [1] * x.rank
+    for axis, start, end, step in zip(axes_in(axes, x.rank), starts, ends, steps, strict=True):
+        size, backward = x.shape[axis], is_negative(step)
+        distance = symbolic.maximum(step, -step)
+        require(1, "<=", distance, "the step of a slice cannot be 0")
+        first = _bound(start, size, 0, size - backward)
+        length = choose(backward, -1, 1) * (_bound(end, size, -backward, size - backward) - first)
+        shape[axis] = symbolic.ceil_div(symbolic.maximum(length, 0), distance)
+        origins[axis], strides[axis] = first, step
+    return compute(
+        shape, lambda *i: x[tuple(o + k * s for o, k, s in zip(origins, i, strides, strict=True))], "slice"
+    )
+
+
+def _bound(index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
+    if isinstance(index, int) and abs(index) >= ENDLESS:
+        return high if index > 0 else symbolic.minimum(low, high)
+    return clamp(from_end(index, size), low, high)
+
+
+@operator
+def pad(x: Buffer, fill: Buffer | None = None, *, pads: tuple[Dim, ...], mode: str = "constant") -> Buffer:
+    """`pads` holds the amounts before each axis, then those after each. Negative ones crop first."""
+    if len(pads) != 2 * x.rank:
+        raise IRError(f"a tensor of {x.rank} dimensions needs {2 * x.rank} pads, not {len(pads)}")
+    before, after = pads[: x.rank], pads[x.rank :]
+    shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
+    require_sizes(shape)
+
+    def constant(*i: Axis) -> Expr:
+        outside = only_element(fill, "the padding value") if fill else 0
+        return load_or(x, tuple(k - a for k, a in zip(i, before, strict=True)), outside)
+
+    def source(index: Axis, size: Dim, a: Dim, b: Dim) -> Dim:
+        if a == b == 0:
+            return index
+        first = symbolic.maximum(-a, 0)
+        kept = size - first - symbolic.maximum(-b, 0)
+        require(symbolic.minimum(index.extent, 1), "<=", kept, f"an empty dimension has no {mode} padding")
+        return first + _fold_back(index - symbolic.maximum(a, 0), kept, mode)
+
+    if mode == "constant":
+        return compute(shape, constant, "pad")
+    return compute(shape, lambda *i: x[tuple(map(source, i, x.shape, before, after))], "pad")
+
+
+def _fold_back(index: Dim, size: Dim, mode: str) -> Dim:
+    if mode == "edge":
+        return clamp(index, 0, size - 1)
+    if mode == "wrap":
+        return index % size
+    if mode == "reflect":
+        period = 2 * size - 2
+        return symbolic.minimum(index % period, period - index % period)
+    raise IRError(f"unknown padding mode {mode!r}")
+
+
+@operator
+def triangle(x: Buffer, diagonal: Buffer, *, upper: bool = True) -> Buffer:
+    """Keeps the elements on and above, or on and below, a diagonal of the last two axes."""
+    require_rank(x.shape, 2)
+
+    def value(*i: Axis) -> Expr:
+        offset, limit = as_expr(i[-1] - i[-2]), only_element(diagonal, "the diagonal")
+        return select(offset >= limit if upper else offset <= limit, x[i], 0)
+
+    return compute(x.shape, value, "triangle")
+
+
+@operator
+def group_axes(x: Buffer, *, flags: tuple[Dim, ...]) -> Buffer:
+    """A matrix whose columns run over the flagged axes and whose rows run over the others.
+
+    It lets an operator work along axes that are chosen at run time.
+    """
+    chosen = [clamp(flag, 0, 1) for flag in flags]
+    outer = [choose(flag, 1, size) for flag, size in zip(chosen, x.shape, strict=True)]
+    inner = [choose(flag, size, 1) for flag, size in zip(chosen, x.shape, strict=True)]
+
+    def value(row: Axis, column: Axis) -> Expr:
+        pairs = zip(symbolic.unflatten(row, outer), symbolic.unflatten(column, inner), strict=True)
+        return x[tuple(a + b for a, b in pairs)]
+
+    return compute((symbolic.product(outer), symbolic.product(inner)), value, "grouped")

@@ -1,0 +1,146 @@
+"""Softmax and the norms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tracetune.base.errors import IRError
+from tracetune.ir import symbolic
+from tracetune.ir.graph.operator import operator
+from tracetune.ir.loop.define import compute, reduce, require
+from tracetune.ir.loop.expr import Buffer, Expr, apply
+from tracetune.ir.ops.broadcast import broadcast_load
+from tracetune.ir.ops.reduction import Position, Rows, square
+from tracetune.ir.ops.scalars import load_or, widen
+from tracetune.ir.ops.sizes import axis_in, replaced, require_rank, require_shape
+from tracetune.ir.symbolic import Axis, Dim
+
+
+@operator
+def softmax(x: Buffer, *, axis: int = -1) -> Buffer:
+    rows = Rows.of(x.shape, [axis])
+    peak = rows.reduce("max", lambda at: widen(x[at]))
+    powers = compute(x.shape, lambda *i: apply("exp", widen(x[i]) - peak[rows.row(i)]), "exp")
+    total = rows.reduce("sum", lambda at: powers[at])
+    scale = compute(rows.shape, lambda *i: 1 / total[i], "reciprocal")
+    return compute(x.shape, lambda *i: (powers[i] * scale[rows.row(i)]).astype(x.dtype), "softmax")
+
+
+@operator
+def log_softmax(x: Buffer, *, axis: int = -1) -> Buffer:
+    rows = Rows.of(x.shape, [axis])
+    peak = rows.reduce("max", lambda at: widen(x[at]))
+
+    def shifted(at: Position) -> Expr:
+        return widen(x[at]) - peak[rows.row(at)]
+
+    total = rows.reduce("sum", lambda at: apply("exp", shifted(at)))
+    offset = compute(rows.shape, lambda *i: apply("log", total[i]), "log")
+    return compute(x.shape, lambda *i: (shifted(i) - offset[rows.row(i)]).astype(x.dtype), "log_softmax")
+
+
+@operator
+def layer_norm(
+    x: Buffer, scale: Buffer, bias: Buffer | None = None, *, axis: int = -1, epsilon: float = 1e-5
+) -> Buffer:
+    """Normalises over `axis` and all later axes."""
+    standard = _standardized(_trailing(x, axis), lambda at: widen(x[at]), epsilon)
+
+    def value(*i: Axis) -> Expr:
+        scaled = standard(i) * widen(broadcast_load(scale, i))
+        return (scaled + widen(broadcast_load(bias, i)) if bias else scaled).astype(x.dtype)
+
+    return compute(x.shape, value, "layer_norm")
+
+
+@operator
+def rms_norm(x: Buffer, scale: Buffer, *, axis: int = -1, epsilon: float = 1e-5) -> Buffer:
+    """The result has the type of `scale`."""
+    rows = _trailing(x, axis)
+    factor = _inverse_rms(rows, lambda at: widen(x[at]), epsilon)
+
+    def value(*i: Axis) -> Expr:
+        weight = widen(broadcast_load(scale, i))
+        return ((widen(x[i]) * factor[rows.row(i)]).astype(weight.dtype) * weight).astype(scale.dtype)
+
+    return compute(x.shape, value, "rms_norm")
+
+
+@operator
+def group_norm(x: Buffer, scale: Buffer, bias: Buffer, *, groups: Dim, epsilon: float = 1e-5) -> Buffer:
+    """`scale` and `bias` have a value for each channel. With as many groups, it is the instance norm."""
+    _require_per_channel(x, scale=scale, bias=bias)
+    batch, channels, *spatial = x.shape
+    members = 1 if groups == channels else channels // groups
+    require(groups * members, "==", channels, "the groups do not divide the channels")
+    rows = Rows.of((batch, groups, members, *spatial), range(2, x.rank + 1))
+    standard = _standardized(rows, lambda at: widen(x[at[0], at[1] * members + at[2], *at[3:]]), epsilon)
+
+    def value(n: Axis, c: Axis, *rest: Axis) -> Expr:
+        normal = standard((n, *symbolic.unflatten(c, (groups, members)), *rest))
+        return (normal * widen(scale[c]) + widen(bias[c])).astype(x.dtype)
+
+    return compute(x.shape, value, "group_norm")
+
+
+@operator
+def batch_norm(
+    x: Buffer, scale: Buffer, bias: Buffer, mean: Buffer, variance: Buffer, *, epsilon: float = 1e-5
+) -> Buffer:
+    """Normalises each channel with the given statistics."""
+    _require_per_channel(x, scale=scale, bias=bias, mean=mean, variance=variance)
+    dtype = widen(x[(0,) * x.rank]).dtype
+    factor = compute(
+        scale.shape,
+        lambda c: scale[c].astype(dtype) / apply("sqrt", variance[c].astype(dtype) + epsilon),
+        "factor",
+    )
+
+    def value(*i: Axis) -> Expr:
+        centred = widen(x[i]) - mean[i[1]].astype(dtype)
+        return (centred * factor[i[1]] + bias[i[1]].astype(dtype)).astype(x.dtype)
+
+    return compute(x.shape, value, "batch_norm")
+
+
+@operator
+def local_response_norm(
+    x: Buffer, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Buffer:
+    require_rank(x.shape, 2)
+    if size < 1:
+        raise IRError(f"size must be positive, not {size}")
+
+    def neighbour(*i: Axis) -> Expr:
+        return square(widen(load_or(x, replaced(i[:-1], 1, i[1] + i[-1] - (size - 1) // 2), 0)))
+
+    total = reduce("sum", x.shape, (size,), neighbour)
+    return compute(
+        x.shape,
+        lambda *i: (widen(x[i]) / apply("pow", total[i] * (alpha / size) + bias, beta)).astype(x.dtype),
+        "local_response_norm",
+    )
+
+
+def _trailing(x: Buffer, axis: int) -> Rows:
+    return Rows.of(x.shape, range(axis_in(axis, x.rank), x.rank))
+
+
+def _inverse_rms(rows: Rows, value: Callable[[Position], Expr], epsilon: float) -> Buffer:
+    total = rows.reduce("sum", lambda at: square(value(at)), "squares")
+    return compute(rows.shape, lambda *i: 1 / apply("sqrt", total[i] / rows.length + epsilon), "reciprocal")
+
+
+def _standardized(
+    rows: Rows, value: Callable[[Position], Expr], epsilon: float
+) -> Callable[[Position], Expr]:
+    # Two passes, as the difference of the mean square and the squared mean cancels badly.
+    mean = rows.mean(value)
+    factor = _inverse_rms(rows, lambda at: value(at) - mean[rows.row(at)], epsilon)
+    return lambda at: (value(at) - mean[rows.row(at)]) * factor[rows.row(at)]
+
+
+def _require_per_channel(x: Buffer, **parameters: Buffer) -> None:
+    require_rank(x.shape, 2)
+    for name, parameter in parameters.items():
+        require_shape(parameter.shape, x.shape[1:2], name)
