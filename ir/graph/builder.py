@@ -15,8 +15,8 @@ from typing import Any
 
 from tracetune.base.errors import IRError
 from tracetune.ir.graph import infer, relations
-from tracetune.ir.graph.nodes import Binding, Block, Body, Function, If, MatchCast, Tuple, Value, Var
-from tracetune.ir.graph.operands import LEAVES, is_pure, operands, used_variables, with_operands
+from tracetune.ir.graph.nodes import Binding, Block, Body, Function, If, MatchCast, Value, Var
+from tracetune.ir.graph.operands import LEAVES, is_atom, is_pure, operands, used_variables, with_operands
 from tracetune.ir.graph.types import Type
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.symbolic import Dim, Symbol
@@ -78,8 +78,9 @@ class Builder:
                 stack += reversed(waiting)
             elif stack.pop() not in self._emitted:
                 normal = with_operands(node, [self._emitted.get(part, part) for part in parts])
-                is_tuple = isinstance(normal, Tuple)
-                self._emitted[node] = normal if is_tuple else self._append(Var("v", normal.type), normal)
+                self._emitted[node] = (
+                    normal if is_atom(normal) else self._append(Var("v", normal.type), normal)
+                )
         return self._emitted[value]
 
     def lookup(self, value: Value) -> Value | None:
@@ -125,8 +126,10 @@ class Builder:
         return Builder(params, self)
 
     def output(self, *variables: Var) -> None:
-        """Makes variables of the open dataflow block visible after it, even if nothing uses them."""
-        self._drafts[-1].outputs.update(dict.fromkeys(variables))
+        """Makes variables visible after their dataflow block, even if nothing uses them there."""
+        for var in variables:
+            if var in self._definitions and (draft := self._definitions[var][1]).dataflow:
+                draft.outputs[var] = None
 
     def dataflow(self, name: str = "") -> AbstractContextManager[None]:
         """A context in which bindings go to a new dataflow block."""
@@ -181,6 +184,5 @@ class Builder:
 
     def _export(self, value: Value) -> None:
         for var in used_variables(value):
-            _, draft = self._definitions.get(var, (None, None))
-            if draft is not None and draft.dataflow and draft is not self._drafts[-1]:
-                draft.outputs[var] = None
+            if var in self._definitions and self._definitions[var][1] is not self._drafts[-1]:
+                self.output(var)

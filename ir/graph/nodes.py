@@ -144,6 +144,15 @@ class Call(Value):
 
 
 @dataclass(frozen=True, eq=False)
+class Closure(Value):
+    """A function value made by lambda lifting. Calling it calls `function(*args, *captured)`."""
+
+    function: GlobalRef
+    captured: tuple[Value, ...]
+    type: FunctionType
+
+
+@dataclass(frozen=True, eq=False)
 class ExternCall(Value):
     """A call of a registered Python function, which may keep or return its arguments."""
 
@@ -193,7 +202,8 @@ class Body:
 class Function(Value):
     """A global function or, bound to a variable, a closure.
 
-    Attributes with a meaning: `output_names` (tuple of str), `external` and `no_optimize` (bool).
+    Attributes with a meaning: `output_names` (tuple of str), `external` and `no_optimize` (bool),
+    `weights` (names of the parameters that stay the same from call to call).
     """
 
     params: tuple[Var, ...]

@@ -13,6 +13,7 @@ from tracetune.ir.graph.nodes import (
     Binding,
     Body,
     Call,
+    Closure,
     Constant,
     ExternCall,
     Function,
@@ -51,6 +52,8 @@ def operands(value: Value) -> tuple[Value, ...]:
             return (source,)
         case Call(callee, args):
             return (callee, *args)
+        case Closure(function, captured):
+            return (function, *captured)
     return ()
 
 
@@ -67,6 +70,8 @@ def with_operands(value: Value, new: Sequence[Value]) -> Value:
             return replace(value, args=tuple(new))
         case Tuple():
             return Tuple(tuple(new))
+        case TupleItem() if isinstance(source := new[0], Tuple):
+            return source.fields[infer.item(source, value.index).index]
         case TupleItem() if not same:
             return infer.item(new[0], value.index)
         case ShapeOf() if not same:
@@ -75,6 +80,8 @@ def with_operands(value: Value, new: Sequence[Value]) -> Value:
             return infer.match_cast(new[0], value.type)
         case TupleItem() | View() | ShapeOf() | MatchCast():
             return replace(value, source=new[0])
+        case Closure() if isinstance(function := new[0], GlobalRef):
+            return Closure(function, tuple(new[1:]), value.type)
         case If():
             return replace(value, condition=new[0])
         case Call() if same:

@@ -24,7 +24,7 @@ from tracetune.ir.graph.nodes import (
     Value,
     Var,
 )
-from tracetune.ir.graph.operands import bodies, is_atom, operands, walk, with_operands
+from tracetune.ir.graph.operands import bodies, is_atom, operands, used_variables, walk, with_operands
 from tracetune.ir.graph.types import Type
 from tracetune.ir.symbolic import Dim, Symbol, SymInt
 
@@ -79,6 +79,7 @@ class Mutator:
         self.replaced: dict[Var, Value] = {}
         self.sizes: dict[Symbol, Dim] = {}
         self.block_outputs: frozenset[Var] = frozenset()
+        self._pinned: frozenset[Var] = frozenset()
 
     def rewrite(self, value: Value, var: Var) -> Value:
         """What to bind in place of `value`, whose operands are already new. `var` is its old variable.
@@ -100,12 +101,12 @@ class Mutator:
 
     def body(self, body: Body, params: Iterable[Var] = ()) -> tuple[Body, Type]:
         """The new body, and the description of its result as seen from outside."""
-        outer = self.builder, self.block_outputs
+        outer = self.builder, self.block_outputs, dict(self.sizes)
         self.builder = inner = self.builder.nested(params)
         for block in body.blocks:
             self.block(block)
         new = inner.finish(self.value(body.result))
-        self.builder, self.block_outputs = outer
+        self.builder, self.block_outputs, self.sizes = outer
         return new, inner.visible_type(new.result)
 
     def block(self, block: Block) -> None:
@@ -113,14 +114,13 @@ class Mutator:
         with self.builder.block(block.dataflow, block.name):
             for binding in block.bindings:
                 self.binding(binding)
-            outputs = (self.replaced.get(var, var) for var in block.outputs)
-            self.builder.output(
-                *(var for var in outputs if isinstance(var, Var) and self.builder.lookup(var))
-            )
+            for var in block.outputs:
+                self.builder.output(*used_variables(self.value(var)))
 
     def mutate_block(self, block: Block) -> Block:
         """One block on its own, as a block pass needs it."""
         self.builder = Builder()
+        self._pinned = frozenset(block.outputs)
         self.block(block)
         return next(iter(self.builder.finish(Shape(())).blocks), replace(block, bindings=(), outputs=()))
 
@@ -130,7 +130,8 @@ class Mutator:
             self._retyped(var, self.type(var.type))  # A closure may call itself.
         mapped = self.value(binding.value)
         value = self.rewrite(mapped, var)
-        if value is not mapped and is_atom(value) and var not in self.block_outputs:
+        was_alias = value is mapped and is_atom(binding.value)
+        if is_atom(value) and not was_alias and var not in self._pinned:
             self.replaced[var] = value
         else:
             self.rebind(binding, value)

@@ -1,0 +1,150 @@
+"""Computing at build time what depends on constants alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tracetune.base.errors import Error
+from tracetune.ir import symbolic
+from tracetune.ir.graph import relations
+from tracetune.ir.graph.nodes import (
+    Binding,
+    Constant,
+    Function,
+    KernelCall,
+    MatchCast,
+    Module,
+    Shape,
+    ShapeOf,
+    Tuple,
+    Value,
+    Var,
+    View,
+)
+from tracetune.ir.graph.traverse import Mutator
+from tracetune.ir.graph.types import ShapeType, Type
+from tracetune.ir.loop.define import free_symbols
+from tracetune.ir.loop.kernel import Kernel
+from tracetune.ir.ops.markers import stops_lifting
+from tracetune.ir.passes.kernels.calls import call_with_stages, in_callers_sizes
+from tracetune.ir.passes.kinds import function_pass
+from tracetune.ir.symbolic import Symbol
+
+Array: TypeAlias = np.ndarray[Any, Any]
+Evaluator: TypeAlias = Callable[[Kernel, Sequence[Array], Sequence[int]], Sequence[Array]]
+
+# A result is folded if it is small, or not much larger than the constants that it goes back to.
+SMALL_ELEMENTS = 1 << 16
+MAX_GROWTH = 4
+
+
+@function_pass(name="fold_constants", level=1)
+class FoldConstants:
+    """Folds calls of kernels with `evaluate(kernel, inputs, sizes)`, so it belongs after `legalize`."""
+
+    def __init__(self, evaluate: Evaluator) -> None:
+        self.evaluate = evaluate
+
+    def __call__(self, function: Function, module: Module) -> Function:
+        return _Folder(self.evaluate).function(function)
+
+
+class _Folder(Mutator):
+    def __init__(self, evaluate: Evaluator) -> None:
+        super().__init__()
+        self._evaluate = evaluate
+        self._source_elements: dict[Constant, int] = {}
+
+    def rebind(self, binding: Binding, value: Value) -> None:
+        if isinstance(value, Constant):
+            self.replaced[binding.var] = value
+        else:
+            super().rebind(binding, value)
+
+    def rewrite(self, value: Value, var: Var) -> Value:
+        match value:
+            case KernelCall() if not stops_lifting(value):
+                return self._fold_call(value, var.name)
+            case View(Constant(data) as source) if (shape := _static(value.type)) is not None:
+                return self._derived(data.reshape(shape), [source], source.name)
+            case ShapeOf(Constant(data), _, True) if data.ndim == 1 and (data >= 0).all():
+                return Shape(tuple(data.tolist()))
+            case ShapeOf(_, ShapeType(dims)) if dims is not None:
+                return Shape(dims)
+            case MatchCast(source, type):
+                return source if self._settles(type, source.type) else value
+        return value
+
+    def _settles(self, pattern: Type, actual: Type) -> bool:
+        """Whether a `match_cast` is sure to succeed. If so, what it would bind is replaced from here on."""
+        found = relations.match_symbols([pattern], [actual])
+        binds = {symbol: size for symbol, size in found.items() if not self.builder.binds(symbol)}
+        # A name given to a whole expression stays, which keeps later sizes short.
+        if not all(
+            isinstance(x, (int, Symbol)) and symbolic.interval(x)[0] >= s.low for s, x in binds.items()
+        ):
+            return False
+        if not relations.covers(relations.substitute_type(pattern, binds), actual):
+            return False
+        self.sizes |= binds
+        return True
+
+    def _fold_call(self, call: KernelCall, name: str) -> Value:
+        constants = [arg for arg in call.args if isinstance(arg, Constant)]
+        if len(constants) < len(call.args) or symbolic.symbols_of(*call.sizes):
+            return self._fold_stages(call, name) if constants and len(call.kernel.stages) > 1 else call
+        shapes = [_static(type) for type in relations.leaves(call.type)]
+        if None in shapes or (results := self._run(in_callers_sizes(call), constants)) is None:
+            return call
+        folded = [
+            self._derived(x.reshape(shape or ()), constants, name)
+            for x, shape in zip(results, shapes, strict=True)
+        ]
+        return folded[0] if len(folded) == 1 else Tuple(tuple(folded))
+
+    def _fold_stages(self, call: KernelCall, name: str) -> Value:
+        """Folds the stages that read only constants, such as the column sums of a quantised weight."""
+        kernel = call.kernel
+        known = {x: arg for x, arg in zip(kernel.inputs, call.args, strict=True) if isinstance(arg, Constant)}
+        remaining = []
+        for stage in kernel.stages:
+            is_inner = not set(stage.outputs).intersection(kernel.outputs)
+            is_constant = stage.reads and all(buffer in known for buffer in stage.reads)
+            if is_inner and is_constant and not free_symbols(stage.reads, [stage]):
+                alone = Kernel(stage.name, stage.reads, stage.outputs, (), (stage,))
+                sources = [known[buffer] for buffer in stage.reads]
+                if (results := self._run(alone, sources)) is not None:
+                    for output, data in zip(stage.outputs, results, strict=True):
+                        known[output] = self._derived(data, sources, f"{name}_{output.name}")
+                    continue
+            remaining.append(stage)
+        return call if len(remaining) == len(kernel.stages) else call_with_stages(call, remaining, known)
+
+    def _run(self, kernel: Kernel, constants: list[Constant]) -> Sequence[Array] | None:
+        limit = max(SMALL_ELEMENTS, MAX_GROWTH * self._elements_behind(constants))
+        if not all(
+            symbolic.at_most(buffer.size, limit) for stage in kernel.stages for buffer in stage.outputs
+        ):
+            return None
+        try:
+            return self._evaluate(kernel, [constant.data for constant in constants], ())
+        except Error:
+            return None  # The call fails when it runs, if it ever does.
+
+    def _elements_behind(self, constants: list[Constant]) -> int:
+        return sum(self._source_elements.get(x, x.data.size) for x in dict.fromkeys(constants))
+
+    def _derived(self, data: Array, sources: list[Constant], name: str) -> Constant:
+        constant = Constant(data, name)
+        self._source_elements[constant] = min(self._elements_behind(sources), data.size)
+        return constant
+
+
+def _static(type: Type) -> tuple[int, ...] | None:
+    dims = relations.dims_of(type)
+    return (
+        None if dims is None or symbolic.symbols_of(*dims) else tuple(symbolic.evaluate(d, {}) for d in dims)
+    )

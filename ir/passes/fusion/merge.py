@@ -1,0 +1,132 @@
+"""Step three: one kernel for each group of calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tracetune.ir.graph.nodes import Binding, Block, Constant, Function, KernelCall, Module, Value, Var
+from tracetune.ir.graph.operator import exact_key
+from tracetune.ir.loop import expr
+from tracetune.ir.loop.define import unique_name
+from tracetune.ir.loop.expr import Buffer, Const, Expr, Load
+from tracetune.ir.loop.kernel import Kernel, LoopStage, Requirement, Stage
+from tracetune.ir.passes.fusion.group import find_groups
+from tracetune.ir.passes.kernels.division import multiply_by_constants, multiply_by_rows
+from tracetune.ir.passes.kernels.inlining import inline_stages
+from tracetune.ir.passes.kinds import function_pass
+from tracetune.ir.passes.weights import WeightMutator
+from tracetune.ir.symbolic import Dim, substitute
+
+_MAX_NAMED_PARTS = 5
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A call in a group. A source is the number of an argument, or the complement of an earlier part's."""
+
+    kernel: Kernel
+    sizes: tuple[Dim, ...]
+    sources: tuple[int, ...]
+
+
+class Merger:
+    """Merges groups of calls. Equal groups, such as those of equal layers, get the same kernel."""
+
+    def __init__(self) -> None:
+        self._merged: dict[object, tuple[Kernel, list[int]]] = {}
+
+    def merge(self, group: Sequence[Binding]) -> KernelCall:
+        """One call that gives the result of the last of `group`, which are bindings of kernel calls."""
+        inner: dict[Value, int] = {}
+        outer: dict[Value, int] = {}
+        parts = []
+        for n, binding in enumerate(group):
+            call = binding.value
+            assert isinstance(call, KernelCall)
+            sources = tuple(inner[x] if x in inner else outer.setdefault(x, len(outer)) for x in call.args)
+            parts.append(_Part(call.kernel, call.sizes, sources))
+            inner[binding.var] = ~n
+        args = list(outer)
+        numbers = {n: x.data.item() for x, n in outer.items() if isinstance(x, Constant) and x.data.size == 1}
+        key = tuple(parts), exact_key(tuple(numbers.items()))
+        if key not in self._merged:
+            self._merged[key] = _merge(parts, numbers)
+        kernel, used = self._merged[key]
+        return KernelCall(kernel, tuple(args[n] for n in used), kernel.symbols, group[-1].value.type)
+
+
+def _merge(parts: list[_Part], numbers: dict[int, float]) -> tuple[Kernel, list[int]]:
+    """The kernel, in the symbols of the caller, and the numbers of the arguments that it takes."""
+    joined, origins = _concatenate(parts)
+    constants = {buffer: Const(numbers[n], buffer.dtype) for buffer, n in origins.items() if n in numbers}
+
+    def known(node: Expr) -> Expr:
+        return constants.get(node.buffer, node) if isinstance(node, Load) and not node.children else node
+
+    stages = (
+        replace(s, values=expr.rewrite(s.values, known)) if isinstance(s, Stage) else s for s in joined.stages
+    )
+    kernel = multiply_by_constants(inline_stages(replace(joined, stages=tuple(stages))))
+    if (with_reciprocals := multiply_by_rows(kernel)) is not kernel:
+        kernel = inline_stages(with_reciprocals)
+    return kernel, [origins[buffer] for buffer in kernel.inputs]
+
+
+def _concatenate(parts: list[_Part]) -> tuple[Kernel, dict[Buffer, int]]:
+    """All the stages one after another, and the argument that each input is."""
+    names: set[str] = set()
+    inputs: dict[tuple[int, tuple[Dim, ...]], Buffer] = {}
+    results: list[tuple[Buffer, ...]] = []
+    stages: list[Stage | LoopStage] = []
+    requirements: list[Requirement] = []
+    attrs: dict[str, object] = {}
+    for part in parts:
+        kernel = part.kernel
+        sizes = {
+            symbol: size for symbol, size in zip(kernel.symbols, part.sizes, strict=True) if symbol != size
+        }
+        buffers: dict[Buffer, Buffer] = {}
+        for buffer, source in zip(kernel.inputs, part.sources, strict=True):
+            shape = tuple(substitute(dim, sizes) for dim in buffer.shape)
+            if source >= 0 and (source, shape) not in inputs:
+                inputs[source, shape] = replace(
+                    buffer, name=unique_name(f"x{len(inputs)}", names), shape=shape
+                )
+            buffers[buffer] = inputs[source, shape] if source >= 0 else results[~source][0]
+        for stage in kernel.stages:
+            for output in stage.outputs:
+                name = unique_name(kernel.name if output.name == "compute" else output.name, names)
+                buffers[output] = Buffer(
+                    name, tuple(substitute(d, sizes) for d in output.shape), output.dtype
+                )
+            stages.append(replace(stage.substitute(sizes, buffers), name=buffers[stage.outputs[0]].name))
+        results.append(tuple(buffers[output] for output in kernel.outputs))
+        requirements += (requirement.substitute(sizes) for requirement in kernel.requirements)
+        attrs |= kernel.attrs
+    name = "_".join(list(dict.fromkeys(part.kernel.name for part in parts))[:_MAX_NAMED_PARTS])
+    unproved = tuple(requirement for requirement in dict.fromkeys(requirements) if not requirement.verdict)
+    kernel = Kernel(name, tuple(inputs.values()), results[-1], (), tuple(stages), unproved, attrs)
+    return kernel, {buffer: source for (source, _), buffer in inputs.items()}
+
+
+class _Fuser(WeightMutator):
+    def __init__(self) -> None:
+        super().__init__()
+        self._merger = Merger()
+
+    def block(self, block: Block) -> None:
+        if block.dataflow:
+            groups = find_groups(block, self.is_weight)
+        else:
+            groups = [[binding] for binding in block.bindings if isinstance(binding.value, KernelCall)]
+        merged: dict[Var, Binding | None] = {binding.var: None for group in groups for binding in group}
+        merged |= {group[-1].var: Binding(group[-1].var, self._merger.merge(group)) for group in groups}
+        bindings = (merged.get(binding.var, binding) for binding in block.bindings)
+        super().block(replace(block, bindings=tuple(binding for binding in bindings if binding)))
+
+
+@function_pass(level=1)
+def fuse(function: Function, module: Module) -> Function:
+    """Fuses the calls of dataflow blocks. Any other call is merged alone, which inlines its stages."""
+    return _Fuser().function(function)

@@ -1,0 +1,152 @@
+"""Laying a contraction's weight out in the order in which vector code reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tracetune.base.target import Target
+from tracetune.ir import symbolic
+from tracetune.ir.loop import expr
+from tracetune.ir.loop.define import compute, define, unique_name
+from tracetune.ir.loop.expr import Buffer, Expr, Load
+from tracetune.ir.loop.kernel import Kernel, LoopStage, Stage
+from tracetune.ir.passes.kernels.access import contraction_factors, symbols_used, with_stages, without_casts
+from tracetune.ir.passes.kernels.inlining import inline_stages
+from tracetune.ir.symbolic import Axis, Dim
+
+# Dot-product instructions multiply this many neighbouring 8-bit elements into one 32-bit lane.
+DOT_GROUP = 4
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A weight as `[outer..., columns / lanes, reduced..., lanes]`. Fields are its own dimensions.
+
+    A `grouped` reduction dimension is divided by four, and those four come last.
+    """
+
+    weight: Buffer = field(compare=False)
+    extents: tuple[int, ...]
+    outer: tuple[int, ...]
+    columns: int
+    reduced: tuple[int, ...]
+    lanes: int
+    grouped: int | None
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return (*self.outer, self.columns, *self.reduced)
+
+    @property
+    def blocks(self) -> dict[int, int]:
+        return {self.columns: self.lanes} | ({} if self.grouped is None else {self.grouped: DOT_GROUP})
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        counts = (symbolic.ceil_div(self.extents[n], self.blocks.get(n, 1)) for n in self.order)
+        return (*counts, *self.blocks.values())
+
+    def packed_indices(self, indices: Sequence[Dim]) -> tuple[Dim, ...]:
+        coarse = (indices[n] // self.blocks.get(n, 1) for n in self.order)
+        return (*coarse, *(indices[n] % size for n, size in self.blocks.items()))
+
+    def kernel(self) -> Kernel:
+        """The kernel that packs the weight, and pads it with zeros."""
+
+        def pack(weight: Buffer) -> Buffer:
+            def element(*packed: Axis) -> Expr:
+                indices: dict[int, Dim] = dict(zip(self.order, packed, strict=False))
+                for (n, size), fine in zip(self.blocks.items(), packed[len(self.order) :], strict=True):
+                    indices[n] = indices[n] * size + fine
+                value: Expr = weight[tuple(indices[n] for n in range(weight.rank))]
+                for n, size in self.blocks.items():
+                    value = (
+                        _zero_past(value, indices[n], self.extents[n]) if self.extents[n] % size else value
+                    )
+                return value
+
+            return compute(self.shape, element, "packed")
+
+        return define(pack, [replace(self.weight, name="weight")])
+
+
+def pack_kernel(kernel: Kernel, target: Target) -> tuple[Kernel, dict[Buffer, Packing]]:
+    """The kernel reading packed weights, and how each of its new inputs is made."""
+    packings: dict[Buffer, Packing] = {}
+    names = {buffer.name for buffer in kernel.buffers}
+    stages: list[Stage | LoopStage] = []
+    for stage in kernel.stages:
+        left, right = contraction_factors(stage) or (None, None)
+        if not (isinstance(stage, Stage) and left and right):
+            stages.append(stage)
+            continue
+        for factor, other in ((right, left), (left, right)):
+            weight = without_casts(factor)
+            if isinstance(weight, Load) and (packing := _plan(stage, weight, without_casts(other), target)):
+                name = unique_name(f"{weight.buffer.name}_packed", names)
+                packed = Buffer(name, packing.shape, weight.dtype, constant=True)
+                packings[packed] = packing
+                stages += _read_packed(stage, weight, without_casts(other), packed, packing, names)
+                break
+        else:
+            stages.append(stage)
+    if not packings:
+        return kernel, {}
+    has_new_stages = len(stages) > len(kernel.stages)
+    kernel = with_stages(kernel, stages)
+    return inline_stages(kernel) if has_new_stages else kernel, packings
+
+
+def _plan(stage: Stage, weight: Load, other: Expr, target: Target) -> Packing | None:
+    axes = [index for index in weight.indices if isinstance(index, Axis)]
+    extents = tuple(axis.extent for axis in axes if isinstance(axis.extent, int))
+    is_static = not symbolic.symbols_of(*weight.buffer.shape)
+    if not (weight.buffer.constant and is_static and len(set(axes)) == len(extents) == weight.buffer.rank):
+        return None
+    lanes = target.lanes(weight.dtype)
+    spatial, reduced = ([axes.index(a) for a in own if a in axes] for own in (stage.axes, stage.reduce_axes))
+    shared = symbols_used(other)
+    wide = [n for n in spatial if axes[n] not in shared and 2 * extents[n] >= lanes]
+    if not wide:
+        return None
+    grouped = None
+    if isinstance(other, Load) and all(x.dtype.is_integer and x.dtype.bits == 8 for x in (weight, other)):
+        bare = [n for n in reduced if _is_bare(axes[n], other)]
+        grouped = max(bare, key=lambda n: extents[n], default=None)
+    outer = tuple(n for n in spatial if n != wide[-1])
+    return Packing(weight.buffer, extents, outer, wide[-1], tuple(reduced), lanes, grouped)
+
+
+def _is_bare(axis: Axis, load: Load) -> bool:
+    others = tuple(index for index in load.indices if index is not axis)
+    return len(others) == len(load.indices) - 1 and axis not in symbols_used(Load(load.buffer, others))
+
+
+def _zero_past(value: Expr, index: Dim, end: Dim) -> Expr:
+    return expr.apply("guard", expr.as_expr(index) < end, value, expr.const(0, value.dtype))
+
+
+def _read_packed(
+    stage: Stage, weight: Load, other: Expr, packed: Buffer, packing: Packing, names: set[str]
+) -> list[Stage]:
+    """The contraction on the packed weight, after a stage that pads its other operand if need be."""
+    axes = [index for index in weight.indices if isinstance(index, Axis)]
+    loads: dict[Expr, Expr] = {weight: packed[packing.packed_indices(axes)]}
+    rounded: dict[Axis, Axis] = {}
+    padding = []
+    if packing.grouped is not None and packing.extents[packing.grouped] % DOT_GROUP:
+        assert isinstance(other, Load)
+        k = axes[packing.grouped]
+        rounded[k] = Axis(k.name, symbolic.ceil_div(k.extent, DOT_GROUP) * DOT_GROUP)
+        place = other.indices.index(k)
+        shape = tuple(rounded[k].extent if n == place else dim for n, dim in enumerate(other.buffer.shape))
+        padded = Buffer(unique_name("padded", names), shape, other.dtype)
+        own = tuple(Axis(f"i{n}", extent) for n, extent in enumerate(shape))
+        padding = [Stage(padded.name, (padded,), own, (_zero_past(other.buffer[own], own[place], k.extent),))]
+        loads[other] = Load(padded, other.indices)
+        # Quotients must be taken of the longer axis: those of the short one may have been simplified.
+        loads[weight] = packed[packing.packed_indices([rounded.get(axis, axis) for axis in axes])]
+    values = expr.substitute(expr.rewrite(stage.values, lambda x: loads.get(x, x)), dict(rounded.items()))
+    reduce_axes = tuple(rounded.get(axis, axis) for axis in stage.reduce_axes)
+    return [*padding, replace(stage, values=values, reduce_axes=reduce_axes)]

@@ -1,0 +1,52 @@
+"""Packing the weights of contractions."""
+
+from __future__ import annotations
+
+from tracetune.base.target import Target
+from tracetune.ir.graph import infer
+from tracetune.ir.graph.nodes import Function, KernelCall, Module, Value, Var
+from tracetune.ir.loop.expr import Buffer
+from tracetune.ir.loop.kernel import Kernel
+from tracetune.ir.passes.kernels.calls import call_instead
+from tracetune.ir.passes.kernels.packing import Packing, pack_kernel
+from tracetune.ir.passes.kinds import function_pass
+from tracetune.ir.passes.knobs import choose
+from tracetune.ir.passes.weights import WeightMutator
+
+
+@function_pass(name="pack_weights", level=2)
+class PackWeights:
+    """Puts a packing call before each contraction with a weight. Folding or lifting then removes it."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def __call__(self, function: Function, module: Module) -> Function:
+        return _Packer(self.target).function(function)
+
+
+class _Packer(WeightMutator):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self._target = target
+        self._packed: dict[Kernel, tuple[Kernel, dict[Buffer, Packing]]] = {}
+        self._packers: dict[object, Kernel] = {}
+
+    def rewrite(self, value: Value, var: Var) -> Value:
+        if not isinstance(value, KernelCall):
+            return value
+        if value.kernel not in self._packed:
+            self._packed[value.kernel] = pack_kernel(value.kernel, self._target)
+        kernel, packings = self._packed[value.kernel]
+        if not packings or choose("pack.weights", ("blocked", "plain")) == "plain":
+            return value
+        args = dict(zip(value.kernel.inputs, value.args, strict=True))
+        return call_instead(value, kernel, {x: self._pack(args[p.weight], p) for x, p in packings.items()})
+
+    def _pack(self, weight: Value, packing: Packing) -> Value:
+        """Equal packings use one kernel, so that the calls on a shared weight are common subexpressions."""
+        key = packing.weight.shape, packing.weight.dtype, packing
+        if key not in self._packers:
+            self._packers[key] = packing.kernel()
+        name = f"{getattr(weight, 'name', '') or 'weight'}_packed"
+        return self.builder.emit(infer.kernel_call(self._packers[key], weight), name)

@@ -1,0 +1,58 @@
+"""Which values depend on weights alone."""
+
+from __future__ import annotations
+
+from tracetune.base.errors import IRError
+from tracetune.ir.graph import relations
+from tracetune.ir.graph.nodes import (
+    Constant,
+    Function,
+    KernelCall,
+    OpCall,
+    ShapeOf,
+    Tuple,
+    TupleItem,
+    Value,
+    Var,
+    View,
+)
+from tracetune.ir.graph.operands import used_symbols, used_variables
+from tracetune.ir.graph.traverse import Mutator
+from tracetune.ir.ops.markers import stops_lifting
+
+
+def weight_parameters(function: Function) -> list[Var]:
+    """The parameters that the attribute `weights` names."""
+    names = function.attrs.get("weights", ())
+    names = {names} if isinstance(names, str) else set(names)
+    if unknown := names.difference(param.name for param in function.params):
+        raise IRError(f"the attribute weights names no parameter: {', '.join(sorted(unknown))}")
+    return [param for param in function.params if param.name in names]
+
+
+def weight_variables(function: Function) -> set[Var]:
+    """The weight parameters, and what the function's own body computes from them and their sizes alone."""
+    weights = set(weight_parameters(function))
+    symbols = set(relations.bare_symbols(*(param.type for param in weights)))
+    for binding in function.body.bindings if weights else ():
+        value = binding.value
+        is_plain = isinstance(value, (OpCall, KernelCall, View, Tuple, TupleItem, ShapeOf, Var))
+        inputs = used_variables(value) if is_plain and not stops_lifting(value) else []
+        if inputs and weights.issuperset(inputs) and symbols.issuperset(used_symbols(value)):
+            weights.add(binding.var)
+    return weights
+
+
+class WeightMutator(Mutator):
+    """A mutator that knows the weights of the functions that it is in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._weights: set[Var] = set()
+
+    def function(self, function: Function) -> Function:
+        self._weights |= weight_variables(function)
+        return super().function(function)
+
+    def is_weight(self, value: Value) -> bool:
+        return isinstance(value, Constant) or value in self._weights
