@@ -94,6 +94,13 @@ class Tensor:
     def broadcast_to(self, *shape: Dim) -> Tensor:
         return self if shape == self.shape else self.apply(manipulation.broadcast_to, shape=shape)
 
+    def fitted_to(self, shape: Sequence[Dim]) -> Tensor:
+        """This tensor in a shape that broadcasts to `shape`, and never the other way round."""
+        if self.rank > len(shape):
+            raise IRError(f"cannot broadcast {self.shape} to {tuple(shape)}")
+        pairs = zip(self.shape, shape[len(shape) - self.rank :], strict=True)
+        return self.broadcast_to(*(1 if own == 1 else size for own, size in pairs))
+
     def transpose(self, *perm: int) -> Tensor:
         return self if perm == tuple(range(self.rank)) else self.apply(manipulation.transpose, perm=perm)
 

@@ -14,14 +14,14 @@ def _matmul(node: Node) -> Tensor:
 
 
 @converts("Gemm")
-def _gemm(node: Node) -> Tensor:
+def gemm(node: Node) -> Tensor:
     a, b = (
         x.transpose(1, 0) if node.attrs.get(flag) else x.reshape(*x.dimensions(2))
         for x, flag in [(node[0], "transA"), (node[1], "transB")]
     )
     y = scaled(a.apply(contraction.matmul, b), node.attrs.get("alpha", 1))
     if (bias := node.optional(2)) and (beta := node.attrs.get("beta", 1)):
-        return (y + scaled(bias, beta)).reshape(*y.shape)
+        return y + scaled(bias, beta).fitted_to(y.shape)
     return y
 
 

@@ -13,7 +13,7 @@ from tracetune.ir.ops.sizes import axis_in, require_rank
 
 
 @converts("Softmax", "LogSoftmax", "Hardmax")
-def _softmax(node: Node) -> Tensor:
+def softmax(node: Node) -> Tensor:
     x, axis = node[0], axis_in(node.attr("axis"), node[0].rank)
     if node.opset < 13 and axis != x.rank - 1:
         # The axis used to say where to fold the tensor into a matrix.

@@ -30,7 +30,7 @@ def conv_attrs(node: Node, x: Tensor, weight: Tensor) -> dict[str, Any]:
 
 
 def plus_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    return (y + per_channel(bias, y)).reshape(*y.shape) if bias else y
+    return y + per_channel(bias, y).fitted_to(y.shape) if bias else y
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:

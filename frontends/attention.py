@@ -1,0 +1,106 @@
+"""Attention and rotary embedding, written with products, softmax and additions that the passes fuse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracetune.base.dtypes import DType
+from tracetune.base.errors import IRError
+from tracetune.frontends.writer import Operand, Tensor, Writer
+from tracetune.ir.ops import contraction, creation, elementwise, manipulation, normalization, reduction
+from tracetune.ir.ops.scalars import wide_type
+from tracetune.ir.symbolic import Dim
+
+
+@dataclass(frozen=True)
+class Attended:
+    """The output, and the scores [batch, heads, queries, keys] after each step."""
+
+    output: Tensor
+    scaled: Tensor
+    capped: Tensor
+    biased: Tensor
+    weights: Tensor
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    scale: float | None = None,
+    softcap: float = 0,
+) -> Attended:
+    """Operands are [batch, heads, length, size], and several heads of `query` may share one of `key`.
+
+    Everything is computed in float32 at least.
+    """
+    (batch, heads, queries, size), (_, shared, keys, _) = query.dimensions(4), key.dimensions(4)
+    dtype, rows = wide_type(query.dtype), heads // shared * queries
+    scores = query.astype(dtype).reshape(batch, shared, rows, size)
+    scores = scores.apply(contraction.matmul, key.astype(dtype).transpose(0, 1, 3, 2))
+    factor = 1 / query.writer.scalar(size, dtype).apply(elementwise.sqrt) if scale is None else scale
+    scaled = scores.reshape(batch, heads, queries, keys) * factor
+    capped = (scaled / softcap).apply(elementwise.tanh) * softcap if softcap else scaled
+    biased = capped + bias.astype(dtype).fitted_to(capped.shape) if bias else capped
+    weights = biased.apply(normalization.softmax, axis=3)
+    output = weights.reshape(batch, shared, rows, keys).apply(contraction.matmul, value.astype(dtype))
+    return Attended(output.reshape(batch, heads, queries, value.shape[-1]), scaled, capped, biased, weights)
+
+
+def zero_where_masked(x: Tensor, bias: Tensor) -> Tensor:
+    """`x` with zeros, and not NaN, for the queries that `bias` lets see no key."""
+    best = bias.apply(reduction.reduce_max, axes=(bias.rank - 1,), keepdims=True)
+    return best.equals(-math.inf).fitted_to(x.shape).where(x.writer.scalar(0, x.dtype), x)
+
+
+def as_bias(allowed: Tensor, dtype: DType, penalty: float = -math.inf) -> Tensor:
+    return allowed.where(allowed.writer.scalar(0, dtype), penalty)
+
+
+def total_bias(parts: Sequence[Tensor]) -> Tensor | None:
+    return sum(parts[1:], parts[0]) if parts else None
+
+
+def positions(writer: Writer, length: Dim) -> Tensor:
+    return writer.constant(0).apply(creation.arange, writer.constant(1), length=length)
+
+
+def distances(writer: Writer, queries: Dim, keys: Dim, offset: Operand) -> Tensor:
+    """How far each key lies behind each query, when the first query is at `offset`."""
+    return positions(writer, queries).reshape(queries, 1) + offset - positions(writer, keys)
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    batch, length, width = x.dimensions(3)
+    if heads < 1:
+        raise IRError(f"the number of heads must be positive, not {heads}")
+    return x.reshape(batch, length, heads, width // heads).transpose(0, 2, 1, 3)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    batch, heads, length, size = x.dimensions(4)
+    return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * size)
+
+
+def appended(past: Tensor | None, x: Tensor) -> Tensor:
+    return past.apply(manipulation.concat, x, axis=2) if past else x
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Rotates the first pairs of each head of `x` by the angles [batch, length, pairs]."""
+    (batch, heads, length, size), pairs = x.dimensions(4), cos.dimensions(3)[2]
+    cos, sin = (table.reshape(table.shape[0], 1, *table.shape[1:]) for table in (cos, sin))
+    layout, axis = ((pairs, 2), 4) if interleaved else ((2, pairs), 3)
+    turning = x.slice(3, 0, 2 * pairs).reshape(batch, heads, length, *layout)
+    a, b = (turning.slice(axis, n, n + 1) for n in range(2))
+    cos, sin = (t.reshape(*t.shape[:3], *a.shape[3:]).fitted_to(a.shape) for t in (cos, sin))
+    turned = (a * cos - b * sin).apply(manipulation.concat, a * sin + b * cos, axis=axis)
+    turned = turned.reshape(batch, heads, length, 2 * pairs)
+    return (
+        turned
+        if size == 2 * pairs
+        else turned.apply(manipulation.concat, x.slice(3, 2 * pairs, size), axis=3)
+    )

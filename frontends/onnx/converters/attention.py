@@ -1,0 +1,60 @@
+"""Attention. The specification's function body would hide the products behind copies and casts."""
+
+from __future__ import annotations
+
+import math
+
+from tracetune.base.dtypes import DType
+from tracetune.frontends import attention
+from tracetune.frontends.onnx.node import Node, converts
+from tracetune.frontends.writer import Operand, Tensor
+from tracetune.ir.ops import manipulation
+from tracetune.ir.ops.scalars import wide_type
+from tracetune.ir.ops.sizes import require_rank
+from tracetune.ir.symbolic import Dim
+
+
+@converts("Attention")
+def _attention(node: Node) -> list[Tensor]:
+    query, key, value, dtype = node[0], node[1], node[2], node[0].dtype
+    if query.rank == 3:
+        query = attention.split_heads(query, node.attr("q_num_heads"))
+        key, value = (attention.split_heads(x, node.attr("kv_num_heads")) for x in (key, value))
+    key, value = attention.appended(node.optional(4), key), attention.appended(node.optional(5), value)
+    bias = _bias(node, query.dimensions(4)[2], key.dimensions(4)[2])
+    result = attention.attend(query, key, value, bias, node.attrs.get("scale"), node.attr("softcap"))
+    may_see_nothing = node.optional(3) or node.optional(6) or node.attrs.get("left_window_size", -1) >= 0
+
+    def guarded(x: Tensor) -> Tensor:
+        return attention.zero_where_masked(x, bias) if bias and may_see_nothing else x
+
+    y = guarded(result.output).astype(dtype)
+    outputs = [attention.join_heads(y) if node[0].rank == 3 else y, key, value]
+    if node.wants(3):
+        mode = node.choice("qk_matmul_output_mode", range(4))
+        scores = guarded(result.weights) if mode == 3 else (result.scaled, result.capped, result.biased)[mode]
+        outputs.append(scores.astype(dtype))
+    return outputs
+
+
+def _bias(node: Node, queries: Dim, keys: Dim) -> Tensor | None:
+    writer, dtype, parts = node.writer, wide_type(node[0].dtype), []
+    if mask := node.optional(3):
+        require_rank(mask.shape, 1, "the mask")
+        mask = attention.as_bias(mask, dtype) if mask.dtype is DType.BOOL else mask.astype(dtype)
+        if (missing := keys - mask.shape[-1]) != 0:
+            pads = (*[0] * (2 * mask.rank - 1), missing)
+            mask = mask.apply(manipulation.pad, writer.scalar(-math.inf, dtype), pads=pads, mode="constant")
+        parts.append(mask)
+    offset: Operand = node[4].shape[2] if node.optional(4) else 0
+    if valid := node.optional(6):
+        valid = valid.reshape(valid.size, 1, 1, 1)
+        parts.append(attention.as_bias(attention.positions(writer, keys) < valid, dtype))
+        offset = offset if node.optional(4) else valid - queries
+    behind = node.attrs.get("left_window_size", -1)
+    ahead = 0 if node.attr("is_causal") else node.attrs.get("right_window_size", -1)
+    if behind >= 0 or ahead >= 0:
+        distance = attention.distances(writer, queries, keys, offset)
+        parts += [attention.as_bias(distance <= behind, dtype)] if behind >= 0 else []
+        parts += [attention.as_bias(distance >= -ahead, dtype)] if ahead >= 0 else []
+    return attention.total_bias(parts)
