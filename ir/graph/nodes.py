@@ -203,7 +203,8 @@ class Function(Value):
     """A global function or, bound to a variable, a closure.
 
     Attributes with a meaning: `output_names` (tuple of str), `external` and `no_optimize` (bool),
-    `weights` (names of the parameters that stay the same from call to call).
+    `entry` (bool: kept though `main` does not call it), and `weights` (names of the parameters that
+    stay the same from call to call).
     """
 
     params: tuple[Var, ...]

@@ -155,6 +155,12 @@ def used_symbols(root: Value | Body) -> list[Symbol]:
     return list(dict.fromkeys(found))
 
 
+def size_carriers(symbols: Sequence[Symbol]) -> list[Value]:
+    """Values that bind `symbols` in a function that takes them: one shape, and signed ones as scalars."""
+    sizes = tuple(symbol for symbol in symbols if symbol.low >= 0)
+    return [*(Scalar(symbol) for symbol in symbols if symbol.low < 0), *([Shape(sizes)] if sizes else [])]
+
+
 def is_pure(value: Value) -> bool:
     """Whether computing `value` has no effect other than its result, or an error."""
     match value:

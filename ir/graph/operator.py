@@ -121,7 +121,7 @@ def infer_by_example(infer: Callable[[tuple[Type, ...]], Type], types: tuple[Typ
         for ranks in _examples(unranked, range(_MAX_EXAMPLE_RANK + 1)):
             example, fresh = list(types), set[Symbol]()
             for position, tensor in tensors.items():
-                sizes = tuple(Symbol("unknown") for _ in range(ranks.get(position, tensor.rank)))
+                sizes = tuple(Symbol("unknown") for _ in range(tensor.rank or ranks.get(position, 0)))
                 fresh.update(sizes)
                 shape = sizes if tensor.shape is None else tensor.shape
                 example[position] = TensorType(shape, dtypes.get(position, tensor.dtype))

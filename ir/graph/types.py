@@ -11,6 +11,11 @@ from tracetune.ir.symbolic import Dim
 class Type:
     """Base class of the descriptions."""
 
+    def __str__(self) -> str:
+        from tracetune.ir.script.spelling import show_type
+
+        return show_type(self)
+
 
 @dataclass(frozen=True)
 class ObjectType(Type):

@@ -12,16 +12,14 @@ from tracetune.ir.graph.nodes import (
     Function,
     GlobalRef,
     Module,
-    Scalar,
-    Shape,
     Value,
     Var,
 )
-from tracetune.ir.graph.operands import all_bindings, free_variables, used_symbols
+from tracetune.ir.graph.operands import all_bindings, free_variables, size_carriers, used_symbols
 from tracetune.ir.graph.traverse import Mutator
 from tracetune.ir.graph.types import FunctionType
 from tracetune.ir.loop.define import unique_name
-from tracetune.ir.passes.kinds import module_pass
+from tracetune.ir.passes.kinds import is_optimizable, module_pass
 
 
 @module_pass
@@ -36,7 +34,8 @@ def lift_lambdas(module: Module) -> Module:
         functions[name] = (
             lifter.function(function) if has_closures or name not in module.functions else function
         )
-        pending += lifter.lifted.items()
+        inherited = {} if is_optimizable(function) else {"no_optimize": True}
+        pending += [(key, replace(f, attrs={**f.attrs, **inherited})) for key, f in lifter.lifted.items()]
     return replace(module, functions=functions)
 
 
@@ -57,10 +56,7 @@ class _Lifter(Mutator):
         assert isinstance(function.type, FunctionType)
         captured = [free for free in free_variables(function) if free is not var]
         symbols = [symbol for symbol in used_symbols(function) if self.builder.binds(symbol)]
-        # A shape holds no negative numbers, so a signed symbol travels as a scalar.
-        sizes = tuple(symbol for symbol in symbols if symbol.low >= 0)
-        carriers: list[Value] = [Scalar(symbol) for symbol in symbols if symbol.low < 0]
-        carriers += [Shape(sizes)] if sizes else []
+        carriers = size_carriers(symbols)
         extra = [Var(x.name, x.type) for x in captured] + [Var("sizes", x.type) for x in carriers]
         params = (*function.params, *extra)
         name = unique_name(f"{self._owner}_{var.name}", self._names)

@@ -90,7 +90,7 @@ def _key(value: Value) -> Hashable | None:
             own = None
         case _:
             return None
-    return type(value), own, value.type, tuple(map(_key, operands(value)))
+    return type(value).__name__, own, value.type, tuple(map(_key, operands(value)))
 
 
 @function_pass(level=1)

@@ -30,7 +30,7 @@ from tracetune.ir.loop.define import free_symbols
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.ops.markers import stops_lifting
 from tracetune.ir.passes.kernels.calls import call_with_stages, in_callers_sizes
-from tracetune.ir.passes.kinds import function_pass
+from tracetune.ir.passes.kinds import Pass, function_pass
 from tracetune.ir.symbolic import Symbol
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -41,15 +41,14 @@ SMALL_ELEMENTS = 1 << 16
 MAX_GROWTH = 4
 
 
-@function_pass(name="fold_constants", level=1)
-class FoldConstants:
+def fold_constants(evaluate: Evaluator) -> Pass:
     """Folds calls of kernels with `evaluate(kernel, inputs, sizes)`, so it belongs after `legalize`."""
 
-    def __init__(self, evaluate: Evaluator) -> None:
-        self.evaluate = evaluate
+    @function_pass(name="fold_constants", level=1)
+    def fold(function: Function, module: Module) -> Function:
+        return _Folder(evaluate).function(function)
 
-    def __call__(self, function: Function, module: Module) -> Function:
-        return _Folder(self.evaluate).function(function)
+    return fold
 
 
 class _Folder(Mutator):

@@ -36,10 +36,10 @@ def remove_dead_code(module: Module) -> Module:
 
 
 def without_unused_functions(module: Module) -> Module:
-    """Keeps what `main` and the external functions reach. A module without `main` keeps everything."""
+    """Keeps what `main`, entries and external functions reach. Without `main`, keeps everything."""
     if "main" not in module.functions:
         return module
-    pending = [name for name, f in module.functions.items() if name == "main" or f.attrs.get("external")]
+    pending = [name for name, f in module.functions.items() if name == "main" or _is_entry(f)]
     reached = set(pending)
     while pending:
         for value in walk(module.functions[pending.pop()]):
@@ -47,6 +47,10 @@ def without_unused_functions(module: Module) -> Module:
                 reached.add(value.name)
                 pending.append(value.name)
     return replace(module, functions={name: f for name, f in module.functions.items() if name in reached})
+
+
+def _is_entry(function: Function) -> bool:
+    return bool(function.attrs.get("entry") or function.attrs.get("external"))
 
 
 def _pruned(function: Function) -> Function:

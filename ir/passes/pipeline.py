@@ -8,13 +8,15 @@ from tracetune.ir.loop.evaluate import evaluate as evaluate_in_numpy
 from tracetune.ir.passes.canonical import canonicalize_kernels
 from tracetune.ir.passes.closures import lift_lambdas
 from tracetune.ir.passes.common_subexpressions import share_common_subexpressions
-from tracetune.ir.passes.constant_folding import Evaluator, FoldConstants
+from tracetune.ir.passes.constant_folding import Evaluator, fold_constants
 from tracetune.ir.passes.dead_code import remove_dead_code
 from tracetune.ir.passes.fusion.merge import fuse
 from tracetune.ir.passes.kinds import Sequence
 from tracetune.ir.passes.legalization import legalize
-from tracetune.ir.passes.views import reshape_as_view
-from tracetune.ir.passes.weight_packing import PackWeights
+from tracetune.ir.passes.siblings import merge_sibling_layers
+from tracetune.ir.passes.views import absorb_views, reshape_as_view
+from tracetune.ir.passes.weight_lifting import lift_weights
+from tracetune.ir.passes.weight_packing import pack_weights
 
 
 def lowering(target: Target, evaluate: Evaluator = evaluate_in_numpy) -> Sequence:
@@ -22,17 +24,20 @@ def lowering(target: Target, evaluate: Evaluator = evaluate_in_numpy) -> Sequenc
         [
             lift_lambdas,
             share_common_subexpressions,
+            merge_sibling_layers,
             legalize,
-            FoldConstants(evaluate),
+            fold_constants(evaluate),
             remove_dead_code,
             reshape_as_view,
+            absorb_views,
             fuse,
             reshape_as_view,  # Permutations may have cancelled.
             canonicalize_kernels,
-            PackWeights(target),
+            pack_weights(target),
             share_common_subexpressions,  # A shared weight is packed once.
-            FoldConstants(evaluate),
+            fold_constants(evaluate),
             remove_dead_code,
+            lift_weights,
         ],
         "lowering",
     )

@@ -9,20 +9,19 @@ from tracetune.ir.loop.expr import Buffer
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.passes.kernels.calls import call_instead
 from tracetune.ir.passes.kernels.packing import Packing, pack_kernel
-from tracetune.ir.passes.kinds import function_pass
+from tracetune.ir.passes.kinds import Pass, function_pass
 from tracetune.ir.passes.knobs import choose
 from tracetune.ir.passes.weights import WeightMutator
 
 
-@function_pass(name="pack_weights", level=2)
-class PackWeights:
+def pack_weights(target: Target) -> Pass:
     """Puts a packing call before each contraction with a weight. Folding or lifting then removes it."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    @function_pass(name="pack_weights", level=2)
+    def pack(function: Function, module: Module) -> Function:
+        return _Packer(target).function(function)
 
-    def __call__(self, function: Function, module: Module) -> Function:
-        return _Packer(self.target).function(function)
+    return pack
 
 
 class _Packer(WeightMutator):

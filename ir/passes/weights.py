@@ -16,7 +16,7 @@ from tracetune.ir.graph.nodes import (
     Var,
     View,
 )
-from tracetune.ir.graph.operands import used_symbols, used_variables
+from tracetune.ir.graph.operands import used_symbols, walk
 from tracetune.ir.graph.traverse import Mutator
 from tracetune.ir.ops.markers import stops_lifting
 
@@ -37,8 +37,11 @@ def weight_variables(function: Function) -> set[Var]:
     for binding in function.body.bindings if weights else ():
         value = binding.value
         is_plain = isinstance(value, (OpCall, KernelCall, View, Tuple, TupleItem, ShapeOf, Var))
-        inputs = used_variables(value) if is_plain and not stops_lifting(value) else []
-        if inputs and weights.issuperset(inputs) and symbols.issuperset(used_symbols(value)):
+        if not is_plain or stops_lifting(value):
+            continue
+        inputs = [x for x in walk(value) if isinstance(x, (Var, Constant))]
+        is_fixed = all(isinstance(x, Constant) or x in weights for x in inputs)
+        if inputs and is_fixed and symbols.issuperset(used_symbols(value)):
             weights.add(binding.var)
     return weights
 
