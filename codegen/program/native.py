@@ -1,0 +1,283 @@
+"""Compiles a VM program to native code.
+
+Each stretch of a few instructions becomes a block, `i32 block(context, frame)`, which notes its
+successor in the frame and returns a `Status`. A loop runs block after block. So compile time is
+linear, recursion uses no stack, and a program can stop for its host and be resumed.
+
+    i32 tracetune_run(context, i64 function, ptr arguments)
+    i32 tracetune_resume(context)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracetune.base.dtypes import DType
+from tracetune.base.target import Target
+from tracetune.codegen.llvm.builder import ModuleBuilder, Value, i32, i64
+from tracetune.codegen.program.emitter import NEXT_BLOCK, NULL, Emitter
+from tracetune.runtime import instructions as vm
+from tracetune.runtime.boxes import Word
+from tracetune.runtime.compiled import RESUME, RUN
+from tracetune.runtime.failures import Status
+from tracetune.runtime.program import Function, Program
+from tracetune.runtime.values import DTYPE_CODES, Kind
+
+_BLOCK_LENGTH = 32
+_BLOCKS_BEFORE_PAUSE = 1024
+_FUNCTION = "{ptr, i64, i64}"
+_VIOLATIONS = {"==": "icmp ne", "<=": "icmp sgt", ">=": "icmp slt"}
+_ENDS_BLOCK = (vm.Call, vm.CallExtern, vm.Jump, vm.JumpUnless, vm.Return)
+
+
+def program_ir(program: Program, target: Target) -> str:
+    module = ModuleBuilder(target)
+    entries = []
+    for number, function in enumerate(program.functions):
+        labels = {part.label: n for n, part in enumerate(function.code) if isinstance(part, vm.Label)}
+        starts = _block_starts(function)
+        for start, stop in zip(starts, [*starts[1:], len(function.code)], strict=True):
+            _Block(module, program, number, labels, start).compile(stop)
+        entries.append(f"{_FUNCTION} {{{_block(number, 0)}, i64 {function.registers}, i64 {function.heap}}}")
+    table = f"[{len(entries)} x {_FUNCTION}] [{', '.join(entries)}]"
+    module.globals["@functions"] = f"@functions = internal constant {table}"
+    _define_entry_points(module)
+    return str(module)
+
+
+def _block(function: int, position: int) -> Value:
+    return Value("ptr", f"@block_{function}_{position}")
+
+
+def _block_starts(function: Function) -> list[int]:
+    starts = [0]
+    for position, instruction in enumerate(function.code[1:], 1):
+        is_full = position - starts[-1] == _BLOCK_LENGTH
+        if (
+            is_full
+            or isinstance(instruction, vm.Label)
+            or isinstance(function.code[position - 1], _ENDS_BLOCK)
+        ):
+            starts.append(position)
+    return starts
+
+
+def _define_entry_points(module: ModuleBuilder) -> None:
+    f = Emitter(module, RUN, "i32", ["i64", "ptr"])
+    function = f.offset(Value("ptr", "@functions"), f.arguments[0], _FUNCTION)
+    f.store(f.binary("shl", f.arguments[0], i64(32)), f.field("position"))
+    status = f.support("i32", "enter", function, f.arguments[1], NULL, NULL)
+    f.ret_if(f.compare("icmp ne", status, i32(0)), status)
+    f.ret(f.call("i32", f"@{RESUME}", f.context))
+
+    f = Emitter(module, RESUME, "i32", [])
+
+    def run_block(*_: object) -> None:
+        frame = f.load("ptr", f.field("frame"))
+        f.ret_if(f.is_null(frame), i32(0))
+        status = f.call("i32", f.get(frame, NEXT_BLOCK, "ptr").text, f.context, frame)
+        f.ret_if(f.compare("icmp ne", status, i32(0)), status)
+
+    f.loop(i64(0), i64(_BLOCKS_BEFORE_PAUSE), run_block, never_empty=True)
+    f.ret(i32(int(Status.PAUSED)))
+
+
+class _Block(Emitter):
+    def __init__(
+        self, module: ModuleBuilder, program: Program, number: int, labels: dict[int, int], start: int
+    ) -> None:
+        super().__init__(module, _block(number, start).text[1:], "i32", ["ptr"], exported=False)
+        self._program = program
+        self._number = number
+        self._code = program.functions[number].code
+        self._labels = labels
+        self._position = start
+        self._frame = self.arguments[0]
+        self._heap = self.get(self._frame, Word.DATA, "ptr")
+        # For each way of failing: its LLVM block, and the status, position, actual and expected values.
+        self._exits: list[tuple[str, Sequence[Value]]] = []
+
+    def compile(self, stop: int) -> None:
+        previous = self._code[self._position - 1]
+        if self._position and isinstance(previous, (vm.Call, vm.CallExtern)) and previous.target:
+            self._assign(previous.target, self.load("ptr", self.field("result")))
+        calls = [part for part in self._code[self._position : stop] if isinstance(part, vm.CallKernel)]
+        slots = max((len(call.inputs + call.outputs) + len(call.sizes) + 1 for call in calls), default=0)
+        self._kernel_arguments = self.alloca(8 * slots)
+        for self._position in range(self._position, stop):  # noqa: B020
+            self._instruction(self._code[self._position])
+        if not isinstance(self._code[stop - 1], _ENDS_BLOCK):
+            self._continue_at(_block(self._number, stop))
+        self._define_exit()
+
+    def _instruction(self, instruction: vm.Instruction) -> None:
+        following = _block(self._number, self._position + 1)
+        match instruction:
+            case vm.CallKernel():
+                self._call_kernel(instruction)
+            case vm.ShapeFunction(steps):
+                for step in steps:
+                    self.put(self._heap, step.target.index, self._step(step))
+            case vm.Require(actual, relation, expected):
+                sides = self._size(actual), self._size(expected)
+                self._fail_if(self.compare(_VIOLATIONS[relation], *sides), Status.CHECK_FAILED, *sides)
+            case vm.Reserve(shared, per_thread):
+                self._allocated(self.support("ptr", "reserve", self._size(shared), self._size(per_thread)))
+                self.known.pop("workspace", None)
+            case vm.Release(register):
+                self._assign(register, NULL)
+            case vm.Call(_, target, callee, arguments):
+                closure = self._box(callee)
+                function = self.offset(Value("ptr", "@functions"), self.get(closure, Word.TAG), _FUNCTION)
+                if target:
+                    self.put(self._frame, NEXT_BLOCK, following)
+                caller = self._frame if target else self.get(self._frame, Word.OWNER, "ptr")
+                self.store(self._place_in_program(), self.field("position"))
+                self.ret(self.support("i32", "enter", function, self._box(arguments), closure, caller))
+            case vm.CallExtern(arguments=arguments):
+                self.store(self._box(arguments), self.field("result"))
+                self.store(self._place_in_program(), self.field("position"))
+                self._continue_at(following, Status.WANTS_EXTERN)
+            case vm.Jump(label):
+                self._continue_at(_block(self._number, self._labels[label]))
+            case vm.JumpUnless(condition, label):
+                holds = self.compare("icmp ne", self.support("i32", "is_true", self._box(condition)), i32(0))
+                self._continue_at(self.select(holds, following, _block(self._number, self._labels[label])))
+            case vm.Return(source):
+                self.support("void", "leave", self._frame, self._box(source))
+                self.ret(i32(0))
+            case vm.Label():
+                pass
+            case _:
+                self._assign(vars(instruction)["target"], self._make(instruction))
+
+    def _make(self, instruction: vm.Instruction) -> Value:
+        """A new reference to the value that an instruction yields."""
+        match instruction:
+            case vm.Allocate(_, dtype, dims, count):
+                # The shape functions have worked out the bytes too, so this cannot overflow.
+                size = self.binary("mul", self._size(count), i64(DType(dtype).bytes))
+                return self._new(Kind.TENSOR, i64(DTYPE_CODES[dtype]), self._sizes(dims), count, size)
+            case vm.MakeView(_, source, dtype, dims, count):
+                parent = (
+                    self._box(source) if isinstance(source, vm.Register) else self._context_box("weights")
+                )
+                tag = i64(DTYPE_CODES[dtype]) if dtype else self.get(parent, Word.TAG)
+                view = self._new(Kind.TENSOR, tag, self._sizes(dims), count)
+                owner = self.get(parent, Word.OWNER, "ptr")
+                self.put(view, Word.OWNER, self._retain(self.select(self.is_null(owner), parent, owner)))
+                self.put(view, Word.DATA, self._address(source))
+                return view
+            case vm.MakeShape(_, dims):
+                return self._new(Kind.SHAPE, i64(0), self._sizes(dims))
+            case vm.ReadShape(_, source, contents):
+                tensor = self._box(source)
+                words = self._address(source) if contents else self.word(tensor, Word.ITEMS)
+                length = self.get(tensor, Word.COUNT if contents else Word.LENGTH)
+                return self._allocated(self.support("ptr", "read_shape", words, length))
+            case vm.MakeScalar(_, dtype, word):
+                scalar = self._new(Kind.SCALAR, i64(DTYPE_CODES[dtype]), [self._size(word)], 1)
+                self.put(scalar, Word.DATA, self.word(scalar, Word.ITEMS))
+                return scalar
+            case vm.MakeTuple(_, items):
+                return self._new(Kind.TUPLE, i64(0), [self._box(item) for item in items])
+            case vm.MakeClosure(_, function, captured, arity):
+                return self._new(Kind.FUNCTION, i64(function), [self._box(item) for item in captured], arity)
+            case vm.GetItem(_, source, index):
+                return self._retain(self.get(self._box(source), Word.ITEMS + index, "ptr"))
+            case vm.Move(_, source):
+                return self._retain(self._box(source))
+        raise AssertionError(f"unknown instruction {instruction}")
+
+    def _call_kernel(self, call: vm.CallKernel) -> None:
+        arguments = [self._address(operand.place) for operand in call.inputs + call.outputs]
+        arguments += [*self._sizes(call.sizes), self._address(call.scratch) if call.scratch else NULL]
+        for slot, argument in enumerate(arguments):
+            self.put(self._kernel_arguments, slot, argument)
+        symbol = self._program.kernels[call.kernel].symbol
+        status = self.call("i32", f"@{symbol}", self.context, self._kernel_arguments)
+        failed = self.compare("icmp ne", status, i32(0))
+        self._fail_if(failed, Status.KERNEL_FAILED, self.convert("sext", status, "i64"))
+
+    def _step(self, step: vm.Step) -> Value:
+        left, right = self._size(step.left), self._size(step.right)
+        if step.op in ("+", "*"):
+            result, overflowed = self.checked("sadd" if step.op == "+" else "smul", left, right)
+            self._fail_if(overflowed, Status.OVERFLOW)
+            return result
+        if step.op in ("min", "max"):
+            return self.call("i64", f"@llvm.s{step.op}.i64", left, right)
+        divisor = self.call("i64", "@llvm.smax.i64", right, i64(1))
+        remainder = self.binary("srem", left, divisor)
+        borrow = self.binary("ashr", remainder, i64(63))
+        if step.op == "%":
+            return self.binary("add", remainder, self.binary("and", borrow, divisor))
+        return self.binary("add", self.binary("sdiv", left, divisor), borrow)
+
+    def _size(self, size: vm.Size) -> Value:
+        if isinstance(size, vm.Field):
+            return self.get(self._box(size.register), size.word)
+        return i64(size) if isinstance(size, int) else self.get(self._heap, size.index)
+
+    def _sizes(self, sizes: Sequence[vm.Size]) -> list[Value]:
+        return [self._size(size) for size in sizes]
+
+    def _address(self, place: vm.Register | vm.Weight | vm.Workspace) -> Value:
+        if isinstance(place, vm.Register):
+            return self.get(self._box(place), Word.DATA, "ptr")
+        region = "weights" if isinstance(place, vm.Weight) else "workspace"
+        if region not in self.known:
+            self.known[region] = self.get(self._context_box(region), Word.DATA, "ptr")
+        return self.offset(self.known[region], self._size(place.offset))
+
+    def _box(self, register: vm.Register) -> Value:
+        return self.get(self._frame, Word.ITEMS + register.index, "ptr")
+
+    def _context_box(self, field: str) -> Value:
+        return self.load("ptr", self.field(field))
+
+    def _assign(self, register: vm.Register, box: Value) -> None:
+        self.support("void", "assign", self.word(self._frame, Word.ITEMS + register.index), box)
+
+    def _retain(self, box: Value) -> Value:
+        return self.support("ptr", "retain", box)
+
+    def _new(
+        self, kind: Kind, tag: Value, items: list[Value], count: vm.Size = 0, size: Value | None = None
+    ) -> Value:
+        header = i64(int(kind)), tag, i64(len(items)), self._size(count)
+        box = self._allocated(self.support("ptr", "new_box", *header, size or i64(0), i64(0)))
+        for index, item in enumerate(items):
+            self.put(box, Word.ITEMS + index, self._retain(item) if item.type == "ptr" else item)
+        return box
+
+    def _allocated(self, box: Value) -> Value:
+        self._fail_if(self.is_null(box), Status.OUT_OF_MEMORY)
+        return box
+
+    def _continue_at(self, block: Value, status: Status = Status.OK) -> None:
+        self.put(self._frame, NEXT_BLOCK, block)
+        self.ret(i32(int(status)))
+
+    def _place_in_program(self) -> Value:
+        return i64(self._number << 32 | self._position)
+
+    def _fail_if(self, condition: Value, status: Status, *numbers: Value) -> None:
+        report = [i32(int(status)), self._place_in_program(), *numbers, i64(0), i64(0)][:4]
+        self._exits.append((self.block, report))
+        passed = self.fresh("b")
+        self.jump_if(condition, "failed", passed)
+        self.start(passed)
+
+    def _define_exit(self) -> None:
+        if not self._exits:
+            return
+        self.start("failed")
+        merged = []
+        for index, first in enumerate(self._exits[0][1]):
+            incoming = ", ".join(f"[{report[index].text}, %{block}]" for block, report in self._exits)
+            merged.append(self.effect(first.type, f"phi {first.type} {incoming}"))
+        self.known = {}
+        for name, value in zip(("position", "actual", "expected"), merged[1:], strict=True):
+            self.store(value, self.field(name))
+        self.ret(merged[0])

@@ -1,0 +1,121 @@
+"""Shape lowering: symbolic sizes become slots of a heap, shape functions and checks."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tracetune.base.errors import IRError
+from tracetune.ir import symbolic
+from tracetune.ir.symbolic import Compound, Dim, Symbol, SymInt
+from tracetune.runtime import instructions as vm
+from tracetune.runtime.failures import mismatch
+
+_STEPS_PER_FUNCTION = 32
+
+
+class Sizes:
+    """Computes each size once and makes each check once. `take` hands out the code for that."""
+
+    def __init__(self, function: str, slots: Iterator[int] | None = None) -> None:
+        self.function = function
+        self.slots = slots or itertools.count()
+        self._known: dict[object, vm.Size] = {}
+        self._steps: list[vm.Step] = []
+        self._code: list[vm.Instruction] = []
+
+    def take(self) -> list[vm.Instruction]:
+        self._close_function()
+        code, self._code = self._code, []
+        return code
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """For a branch, outside which nothing that it computed or checked can be relied on."""
+        count = len(self._known)
+        yield
+        while len(self._known) > count:
+            self._known.popitem()
+
+    def binds(self, symbol: Symbol) -> bool:
+        return symbol in self._known
+
+    def bind(self, symbol: Symbol, value: Dim | vm.Size) -> None:
+        # A field is copied, since its register may be gone when the symbol is next needed.
+        self._known[symbol] = self._step("+", value, 0) if isinstance(value, vm.Field) else self.of(value)
+
+    def of(self, dim: Dim | vm.Size) -> vm.Size:
+        if not isinstance(dim, SymInt):
+            if isinstance(dim, int) and dim not in vm.SIZE_RANGE:
+                raise IRError(f"{self.function}: the size {dim} does not fit in 64 bits")
+            return dim
+        if dim not in self._known:
+            self._known[dim] = self._compute(dim)
+        return self._known[dim]
+
+    def all_of(self, dims: tuple[Dim, ...]) -> tuple[vm.Size, ...]:
+        return tuple(map(self.of, dims))
+
+    def apply(self, op: str, left: vm.Size, right: vm.Size) -> vm.Size:
+        if isinstance(left, int) and isinstance(right, int):
+            return self.of(vm.SIZE_OPERATIONS[op](left, right))
+        if isinstance(left, int) and op not in ("//", "%"):
+            left, right = right, left
+        if (op, right) in (("+", 0), ("*", 1)) or (op in ("min", "max") and left == right):
+            return left
+        if (op, left, right) not in self._known:
+            self._known[op, left, right] = self._step(op, left, right)
+        return self._known[op, left, right]
+
+    def require(
+        self,
+        actual: Dim | vm.Field,
+        relation: vm.Relation,
+        expected: Dim,
+        subject: str,
+        shown: vm.Shown = "number",
+    ) -> None:
+        """Nothing if the relation can be proved, an error if it can be refuted, or else a check."""
+        key = (actual, relation, expected)
+        if actual == expected or key in self._known:
+            return
+        self._known[key] = 0
+        if not isinstance(actual, vm.Field):
+            sides = {"<=": [(actual, expected)], ">=": [(expected, actual)]}
+            orders = sides.get(relation, [(actual, expected), (expected, actual)])
+            if all(symbolic.at_most(low, high) for low, high in orders):
+                return
+            if any(symbolic.at_most(high + 1, low) for low, high in orders):
+                refuted = vm.Require(0, relation, 0, subject, shown)
+                raise IRError(f"{self.function}: {mismatch(refuted, actual, expected)}")
+        check = vm.Require(self.of(actual), relation, self.of(expected), subject, shown)
+        self._close_function()
+        self._code.append(check)
+
+    def _compute(self, dim: SymInt) -> vm.Size:
+        if isinstance(dim, Symbol):
+            raise IRError(
+                f"{self.function}: nothing binds the symbol {dim.name}; it must be a whole size of a"
+                " parameter or a match_cast, or a scalar's value"
+            )
+        if isinstance(dim, Compound):
+            return self._fold(dim.op, self.all_of(dim.operands))
+        terms = (self._fold("*", (*self.all_of(atoms), self.of(scale))) for atoms, scale in dim.terms.items())
+        return self._fold("+", tuple(terms))
+
+    def _fold(self, op: str, operands: tuple[vm.Size, ...]) -> vm.Size:
+        return functools.reduce(functools.partial(self.apply, op), operands)
+
+    def _step(self, op: str, left: vm.Size, right: vm.Size) -> vm.Slot:
+        slot = vm.Slot(next(self.slots))
+        self._steps.append(vm.Step(slot, op, left, right))
+        if len(self._steps) == _STEPS_PER_FUNCTION:
+            self._close_function()
+        return slot
+
+    def _close_function(self) -> None:
+        if self._steps:
+            self._code.append(vm.ShapeFunction(tuple(self._steps)))
+            self._steps = []

@@ -1,0 +1,82 @@
+"""Runs a program's native code."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from tracetune.runtime import native
+from tracetune.runtime.artifact import Artifact
+from tracetune.runtime.boxes import Counter, Loan, Reader
+from tracetune.runtime.failures import Status, failure
+from tracetune.runtime.instructions import CallExtern
+from tracetune.runtime.machine import Machine
+from tracetune.runtime.registry import call_registered
+
+RUN, RESUME = "tracetune_run", "tracetune_resume"
+
+_counters: dict[bytes, Counter] = {}
+
+
+class _Seat:
+    """What one call at a time needs. It is kept for the next, whose workspace is then warm."""
+
+    def __init__(self, artifact: Artifact, threads: int, counter: Counter) -> None:
+        self.arguments = Loan(artifact)
+        self.extern_results: list[Loan] = []
+        self._weights = Loan(artifact)
+        self._counter = counter
+        self.context = native.make_context(artifact.pool, threads)
+        self.context.weights = self._weights.lend(artifact.weights)
+        self.address = ctypes.addressof(self.context)
+
+    def __del__(self) -> None:
+        self._counter.release(self.context.frame)
+        self._counter.release(self.context.workspace)
+
+
+class CompiledMachine(Machine):
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        super().__init__(artifact, threads)
+        self._library = native.Library([artifact.boxes, *artifact.objects], [RUN, RESUME])
+        pointer, status = ctypes.c_void_p, ctypes.c_int32
+        self._run = ctypes.CFUNCTYPE(status, pointer, ctypes.c_int64, pointer)(self._library.address(RUN))
+        self._resume = ctypes.CFUNCTYPE(status, pointer)(self._library.address(RESUME))
+        if artifact.boxes not in _counters:
+            _counters[artifact.boxes] = Counter(artifact.boxes, native.make_context(artifact.pool, 1))
+        self._counter = _counters[artifact.boxes]
+        self._reader = Reader(self._counter, self)
+        self._free_seats: list[_Seat] = []
+
+    def run(self, function: int, arguments: tuple[Any, ...]) -> Any:
+        try:
+            seat = self._free_seats.pop()
+        except IndexError:
+            seat = _Seat(self.artifact, self.threads, self._counter)
+        # After an exception the seat is dropped, and with it the frames of the unfinished call.
+        if status := self._run(seat.address, function, seat.arguments.lend(arguments)):
+            self._finish(seat, Status(status))
+        result = self._reader.take(seat.context.result)
+        seat.arguments.value = None
+        seat.extern_results.clear()
+        self._free_seats.append(seat)
+        return result
+
+    def _finish(self, seat: _Seat, status: Status) -> None:
+        program, context, loans = self.artifact.program, seat.context, seat.extern_results
+        loans_in_use = 0
+        while status:
+            if status is not Status.PAUSED:
+                number, position = divmod(context.position, 1 << 32)
+                function = program.functions[number]
+                instruction = function.code[position]
+                if not isinstance(instruction, CallExtern):
+                    raise failure(program, function, instruction, status, context.actual, context.expected)
+                if len(loans) > 2 * loans_in_use:
+                    loans[:] = [loan for loan in loans if loan.is_used]
+                    loans_in_use = len(loans)
+                result = call_registered(instruction, self._reader.read(context.result, shared=True))
+                loans.append(Loan(self.artifact))
+                context.result = loans[-1].lend(result)
+                self._counter.retain(context.result)
+            status = Status(self._resume(seat.address))

@@ -1,0 +1,146 @@
+"""A built model, ready to be called."""
+
+from __future__ import annotations
+
+import functools
+import os
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tracetune.base.errors import UsageError
+from tracetune.base.target import Target, thread_count
+from tracetune.runtime.arguments import convert, in_order
+from tracetune.runtime.artifact import Artifact, Mode, read_artifact, require_runs_here, write_artifacts
+from tracetune.runtime.compiled import CompiledMachine
+from tracetune.runtime.interpreter import CallEvent, Hook, Interpreter
+from tracetune.runtime.program import Signature, disassemble
+from tracetune.runtime.values import Description
+
+Run = Callable[[int, tuple[Any, ...]], Any]
+
+_PROFILE_RUNS = 5
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The time that one run spends in the calls bound to the variable `name` of `function`."""
+
+    name: str
+    kernel: str
+    calls: int
+    seconds: float
+    function: str
+
+
+class Model:
+    """Call it with inputs by position or by name. It may be called from many threads at once.
+
+    A model for another CPU can be inspected and saved, and refuses to be called.
+    """
+
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        self.artifact = artifact
+        self.threads = thread_count(threads)
+        self._numbers = {signature.name: number for number, signature in enumerate(artifact.signatures)}
+        self._signature = artifact.signatures[self._numbers["main"]]
+        self._run: Run
+        if not artifact.target.runs_here:
+            self._run = lambda *_: require_runs_here(artifact.target)
+        elif artifact.mode == "compiled":
+            self._run = CompiledMachine(artifact, self.threads).run
+        else:
+            self._run = self._interpreter.run
+        self._main = self.function("main")
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        return self._main(*args, **named)
+
+    def __repr__(self) -> str:
+        names = ", ".join(param.name for param in self.inputs)
+        return f"<Model({names}), {self.mode} for {self.target.name}>"
+
+    @property
+    def inputs(self) -> tuple[Description, ...]:
+        return self._signature.params
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self._signature.output_names
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        """The names of the sizes that the inputs bind."""
+        return self._signature.symbols
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.artifact.metadata
+
+    @property
+    def mode(self) -> Mode:
+        return self.artifact.mode
+
+    @property
+    def target(self) -> Target:
+        return self.artifact.target
+
+    def input_shapes(self, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+        """The sizes of the inputs that declare theirs, for the given value of each of `symbols`."""
+        return self._signature.input_shapes(sizes)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_artifacts(path, [self.artifact])
+
+    def function(self, name: str) -> Callable[..., Any]:
+        """Any function of the module, to be called as the model is."""
+        if name not in self._numbers:
+            raise UsageError(f"there is no function {name!r}; choose one of {', '.join(self._numbers)}")
+        number = self._numbers[name]
+        return _entry(self._run, number, self.artifact.signatures[number])
+
+    def disassemble(self) -> str:
+        return disassemble(self.artifact.program)
+
+    def instrumented(self, before: Hook | None = None, after: Hook | None = None) -> Callable[..., Any]:
+        """The model in bytecode mode, with hooks around each call of a kernel or registered function."""
+        run = functools.partial(self._interpreter.run, before=before, after=after)
+        return _entry(run, self._numbers["main"], self._signature)
+
+    def profile(self, /, *args: Any, **named: Any) -> list[Timing]:
+        """Times each call by name, in the order of execution, as the median of a few runs."""
+        runs: list[dict[tuple[str, str, str], list[float]]] = []
+
+        def note(event: CallEvent) -> None:
+            runs[-1].setdefault((event.name, event.callee, event.function), []).append(event.seconds)
+
+        instrumented = self.instrumented(after=note)
+        for _ in range(_PROFILE_RUNS):
+            runs.append({})
+            instrumented(*args, **named)
+        return [
+            Timing(*key[:2], len(times), statistics.median(sum(run.get(key, ())) for run in runs), key[2])
+            for key, times in runs[-1].items()
+        ]
+
+    @functools.cached_property
+    def _interpreter(self) -> Interpreter:
+        return Interpreter(self.artifact, self.threads)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    artifact = read_artifact(path)
+    require_runs_here(artifact.target)
+    return Model(artifact, threads)
+
+
+def _entry(run: Run, number: int, signature: Signature) -> Callable[..., Any]:
+    params = signature.params
+    names = [param.name for param in params]
+
+    def call(*args: Any, **named: Any) -> Any:
+        values = in_order(signature.name, names, args, named) if named or len(args) != len(names) else args
+        return run(number, tuple(map(convert, values, params)))
+
+    return call
