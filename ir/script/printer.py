@@ -18,7 +18,7 @@ from tracetune.ir.script import spelling
 from tracetune.ir.script.loop_printer import LoopPrinter
 from tracetune.ir.script.namer import Namer
 from tracetune.ir.script.spelling import indented, show_keywords, show_text
-from tracetune.ir.script.weights import Array, Script, digest_of
+from tracetune.ir.script.weights import Array, Script, bytes_of, digest_of
 from tracetune.ir.symbolic import Symbol
 
 # What a function can call beside operators. Nothing else that can be called may have such a name.
@@ -89,7 +89,7 @@ class _Printer:
         if constant in self.names:
             return
         if (text := _inline(constant.data)) is None:
-            self.weights[key := digest_of(constant)] = constant.data
+            self.weights[key := digest_of(constant)] = bytes_of(constant.data)
             text = f"weight({show_text(key)}, {spelling.show_type(constant.type)})"
         elif not constant.name and constant not in self.comments:
             return
@@ -204,8 +204,8 @@ class _Printer:
                 return "to_shape" if contents else "shape_of", []
             case nodes.ExternCall():
                 return "extern", ["pure=True"] * value.pure
-        if type(value).__name__ == "Closure":
-            return "closure", []
+            case nodes.Closure():
+                return "closure", []
         raise TypeError(f"cannot print a {type(value).__name__}")
 
 

@@ -1,0 +1,1 @@
+"""The parts of the parser, from text to syntax tree to IR."""
