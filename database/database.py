@@ -135,6 +135,16 @@ class Database:
         with self._store.reading() as connection:
             return learning.neighbours(connection, workload, target, limit)
 
+    def recent_settings(self, model_key: str, target_name: str, limit: int) -> list[Mapping[str, Any]]:
+        """Those of a model's latest sessions on a target, newest first."""
+        sessions = schema.sessions.c
+        query = sa.select(sessions.settings).join_from(schema.sessions, schema.targets)
+        query = query.where(sessions.model_key == model_key, schema.targets.c.name == target_name)
+        with self._store.reading() as connection:
+            return list(
+                connection.scalars(query.order_by(sessions.started.desc(), sessions.uid).limit(limit))
+            )
+
     def choices(self, model_key: str) -> list[Choice]:
         """A model's graph-level choices on every target: newest generator first, then cheapest."""
         with self._store.reading() as connection:
@@ -188,7 +198,7 @@ class Database:
         if units[0] != units[1]:
             raise UsageError(f"session {first} measured {units[0]} and session {second} {units[1]}")
         with self._store.reading() as connection:
-            return queries.compare_sessions(connection, first, second)
+            return queries.compare_sessions(connection, first, second, units[0])
 
     # Sharing
 

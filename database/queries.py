@@ -135,7 +135,7 @@ def count_failures(connection: sa.Connection, conditions: Iterable[Condition]) -
     return [FailureCount(*row) for row in connection.execute(query)]
 
 
-def compare_sessions(connection: sa.Connection, first: int, second: int) -> list[Comparison]:
+def compare_sessions(connection: sa.Connection, first: int, second: int, unit: str) -> list[Comparison]:
     query = sa.select(trials.c.workload_id, sa.func.min(trials.c.cost).label("cost")).group_by(
         trials.c.workload_id
     )
@@ -144,4 +144,4 @@ def compare_sessions(connection: sa.Connection, first: int, second: int) -> list
         for session_id in (first, second)
     )
     found = sorted(rows.load_workloads(connection, before | after).items())
-    return [Comparison(workload, before.get(key), after.get(key)) for key, workload in found]
+    return [Comparison(workload, before.get(key), after.get(key), unit) for key, workload in found]

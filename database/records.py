@@ -211,3 +211,9 @@ class Comparison:
     workload: Workload
     first: float | None
     second: float | None
+    unit: str
+
+    @property
+    def speedup(self) -> float | None:
+        """Of the second session over the first."""
+        return self.first / self.second if self.first and self.second else None

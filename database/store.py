@@ -24,7 +24,7 @@ WRITER_LOCK = int.from_bytes(b"tracetun")
 class Store:
     def __init__(self, location: Location, create: bool) -> None:
         url = _url(location)
-        self.path = Path(url.database or "") if url.get_backend_name() == "sqlite" else None
+        self.path = file_of(location)
         # The query string may hold a password too.
         self.name = str(self.path or url.set(query={}).render_as_string(hide_password=True))
         self._engine = _sqlite_engine(self.path, create) if self.path else _postgresql_engine(url)
@@ -80,6 +80,12 @@ class Store:
 def default_exists() -> bool:
     """Whether there is a database to use when none is named."""
     return bool(os.environ.get("TRACETUNE_DB")) or os.path.exists(DEFAULT_FILE)
+
+
+def file_of(location: Location) -> Path | None:
+    """The SQLite file that a location names, whether or not it exists; None for a server."""
+    url = _url(location)
+    return Path(url.database or "") if url.get_backend_name() == "sqlite" else None
 
 
 def _url(location: Location) -> sa.URL:

@@ -1,0 +1,44 @@
+"""The list of commands, and how they end."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+import tracetune
+from tracetune.base.errors import Error
+from tracetune.cli import bench, build, db, demo, doctor, output, run, tune
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+for command in (tune.tune, build.build, run.run, bench.bench, demo.demo, doctor.doctor):
+    app.command()(command)
+app.add_typer(db.app, name="db")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tracetune {tracetune.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Tune a model's kernels for a CPU, build it into one file, and run it."""
+
+
+def execute(arguments: Sequence[str] | None, started: float) -> NoReturn:
+    try:
+        app(arguments, prog_name="tracetune", obj=started)
+    except Error as error:
+        output.note(f"error: {error}")
+        sys.exit(2)
+    sys.exit(0)

@@ -1,0 +1,149 @@
+"""`tracetune bench`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import tracetune as tt
+from tracetune.base.errors import UsageError
+from tracetune.cli import options, output
+from tracetune.cli.run import named_outputs
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+def bench(
+    artifact: options.Artifact,
+    shape: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=N", help="An axis's size. Default: the largest it was built for."),
+    ] = None,
+    inputs: Annotated[
+        Path | None, Option(metavar="IN.npz", help="Time these inputs, not made-up ones.")
+    ] = None,
+    threads: options.Threads = None,
+    profile: Annotated[bool, Option("--profile", help="List the time by layer.")] = False,
+    compare: Annotated[
+        Path | None,
+        Option(metavar="MODEL", help="Time ONNX Runtime on this ONNX file too, and compare outputs."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time an artifact."""
+    from tracetune.npz import read_npz
+    from tracetune.timing import best_in_turns, median_seconds
+
+    if inputs and shape:
+        raise UsageError("--inputs fixes the shapes, so leave --shape out")
+    model = tt.load(artifact, threads)
+    sizes = {} if inputs else _sizes(model, options.parse_shapes(shape))
+    arrays = read_npz(inputs) if inputs else _made_up_inputs(model, sizes)
+    results = named_outputs(model, model(**arrays))
+    calls: dict[str, Callable[[], Any]] = {"ours": partial(model, *(arrays[p.name] for p in model.inputs))}
+    if compare:
+        calls["peer"], error = _onnxruntime(compare, model.threads, arrays, results)
+    seconds = best_in_turns({name: partial(median_seconds, call) for name, call in calls.items()})
+
+    fields: dict[str, Any] = {
+        "cost": seconds["ours"],
+        "unit": "seconds",
+        "threads": model.threads,
+        "shapes": sizes,
+    }
+    if compare:
+        speedup = seconds["peer"] / seconds["ours"]
+        fields["onnxruntime"] = {"cost": seconds["peer"], "speedup": speedup, "relative_error": error}
+    if profile:
+        fields["profile"] = _profile(model, arrays)
+    if as_json:
+        output.print_json(fields)
+    else:
+        _print(fields)
+
+
+def _sizes(model: tt.Model, given: Mapping[str, list[int]]) -> dict[str, int]:
+    for name, values in given.items():
+        if name not in model.symbols:
+            raise UsageError(
+                f"the model has no axis {name!r}; its axes: {', '.join(model.symbols) or 'none'}"
+            )
+        if len(values) > 1:
+            raise UsageError(f"bench takes one size for {name}")
+    built_for = tt.report_of(model).shapes
+    known = {name: given.get(name) or [s[name] for s in built_for if name in s] for name in model.symbols}
+    if missing := [name for name, sizes in known.items() if not sizes]:
+        raise UsageError(f"say which sizes to time: {' '.join(f'--shape {name}=N' for name in missing)}")
+    return {name: max(sizes) for name, sizes in known.items()}
+
+
+def _made_up_inputs(model: tt.Model, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
+    import numpy as np
+
+    rng, shapes = np.random.default_rng(0), model.input_shapes(sizes)
+    arrays = {}
+    for param in model.inputs:
+        if param.dtype is None or param.name not in shapes:
+            raise UsageError(f"the input {param.name} declares no type or shape; pass --inputs")
+        try:
+            # Integers are often indices or masks, for which one is the likeliest valid value.
+            values = (
+                rng.standard_normal(shapes[param.name])
+                if param.dtype.is_float
+                else np.ones(shapes[param.name])
+            )
+        except (MemoryError, ValueError) as error:
+            raise UsageError(f"cannot make the input {param.name}: {error}") from error
+        arrays[param.name] = values.astype(param.dtype.numpy)
+    return arrays
+
+
+def _onnxruntime(
+    path: Path, threads: int, arrays: Mapping[str, np.ndarray], results: Mapping[str, np.ndarray]
+) -> tuple[Callable[[], Any], float | None]:
+    """A call to time, and our error against it, which is None if shapes or NaNs differ."""
+    from tracetune.peer import onnxruntime_session, relative_error
+
+    try:
+        call = partial(onnxruntime_session(path, threads).run, list(results), arrays)
+        expected = call()
+    except UsageError:
+        raise
+    except Exception as error:  # Its errors share no base class.
+        raise UsageError(f"ONNX Runtime cannot run {path} on these inputs: {error}") from error
+    difference = relative_error(list(results.values()), expected)
+    return call, difference if difference < float("inf") else None
+
+
+def _profile(model: tt.Model, arrays: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+    descriptions = {kernel.name: kernel.description for kernel in tt.report_of(model).kernels}
+    return [
+        {"layer": t.name, "kernel": descriptions.get(t.kernel, t.kernel), "calls": t.calls, "cost": t.seconds}
+        for t in sorted(model.profile(**arrays), key=lambda timing: -timing.seconds)
+    ]
+
+
+def _print(fields: Mapping[str, Any]) -> None:
+    if layers := fields.get("profile"):
+        total = sum(layer["cost"] for layer in layers)
+        rows = [
+            (r["layer"], r["kernel"], r["calls"], output.cost(r["cost"]), f"{r['cost'] / total:.1%}")
+            for r in layers
+        ]
+        output.print_table(("layer", "kernel", ">calls", ">time", ">share"), rows)
+        output.say()
+    sizes = "".join(f", {name}={size}" for name, size in fields["shapes"].items())
+    output.say(f"{output.cost(fields['cost'])} a call ({output.count(fields['threads'], 'thread')}{sizes})")
+    if peer := fields.get("onnxruntime"):
+        output.say(
+            f"ONNX Runtime: {output.cost(peer['cost'])}, so the speed-up is {output.ratio(peer['speedup'])}"
+        )
+        if (error := peer["relative_error"]) is None:
+            output.say("The outputs differ in shape, or in where they are not finite.")
+        else:
+            output.say(f"The outputs differ by at most {error:.1e} of the largest value.")

@@ -1,0 +1,95 @@
+"""`tracetune build`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+import tracetune as tt
+from tracetune.cli import options, output
+
+if TYPE_CHECKING:
+    from tracetune.building import BuildReport
+
+_ROWS_IN_SUMMARY = 10
+
+
+def build(
+    model: options.Model,
+    artifact: Annotated[Path, Option("--output", "-o", metavar="ARTIFACT", help="The file to write.")],
+    db: options.Db = None,
+    target: options.Target = "native",
+    shape: options.Shapes = None,
+    threads: options.Threads = None,
+    mode: Annotated[
+        Literal["compiled", "bytecode"], Option(help="Native code between the kernels, or an interpreter.")
+    ] = "compiled",
+    strict: Annotated[bool, Option("--strict", help="Fail unless every kernel has a record.")] = False,
+    dump: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Write the IR after each pass, the LLVM IR and the assembly."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile a model into one file, with the best records."""
+    shapes = options.parse_shapes(shape)
+    options.check_output(artifact, model, options.database_file(db))
+    with tt.dumping(dump) if dump else nullcontext():
+        report, fields = build_file(
+            model, artifact, db, target=target, shapes=shapes, threads=threads, mode=mode, strict=strict
+        )
+    if as_json:
+        output.print_json(fields)
+    else:
+        print_built(report, fields)
+
+
+def build_file(
+    model: Any, artifact: Path, db: str | None, **settings: Any
+) -> tuple[BuildReport, dict[str, Any]]:
+    """Returns the report, and what `--json` prints."""
+    start = time.monotonic()
+    built = tt.build(model, db, **settings)
+    built.save(artifact)
+    report = tt.report_of(built)
+    return report, report_fields(report) | {"output": str(artifact), "seconds": time.monotonic() - start}
+
+
+def report_fields(report: BuildReport) -> dict[str, Any]:
+    names = ("key", "description", "calls", "is_tunable", "from_database", "note")
+    return {
+        "kernels": len(report.kernels),
+        "from_database": report.from_database,
+        "shapes": report.shapes,
+        "notes": report.notes,
+        "details": [{name: getattr(kernel, name) for name in names} for kernel in report.kernels],
+    }
+
+
+def print_built(report: BuildReport, fields: Mapping[str, Any]) -> None:
+    print_report(report, every_kernel=False)
+    output.say(f"Wrote {fields['output']} in {fields['seconds']:.1f} s.")
+
+
+def print_report(report: BuildReport, every_kernel: bool) -> None:
+    """Without `every_kernel`, only those with something to explain, unless they all say the same."""
+    rows = [
+        (kernel.description, kernel.calls, "database" if kernel.from_database else "default", kernel.note)
+        for kernel in report.kernels
+        if kernel.note or every_kernel
+    ]
+    if not every_kernel and len(rows) == len(report.kernels) and len({row[3] for row in rows}) == 1:
+        output.say(f"Every kernel: {rows[0][3]}")
+    elif rows:
+        shown = rows if every_kernel else rows[:_ROWS_IN_SUMMARY]
+        output.print_table(("kernel", ">calls", "schedule", "note"), shown)
+        if len(shown) < len(rows):
+            output.say(f"and {len(rows) - len(shown)} more; `tracetune db coverage` lists all")
+    for note in report.notes:
+        output.say(note)
+    output.say(f"{report.from_database} of {output.count(len(report.kernels), 'kernel')} from the database.")

@@ -1,0 +1,148 @@
+"""The columns in which `tracetune db` lists each kind of result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from operator import attrgetter as field
+from typing import Any
+
+from tracetune.base.errors import UsageError
+from tracetune.cli import output
+
+Columns = Mapping[str, Callable[[Any], Any]]
+
+
+@dataclass(frozen=True)
+class Listing:
+    for_programs: Columns
+    for_people: Columns
+    when_empty: str
+
+    def fields(self, item: object) -> dict[str, Any]:
+        return {name: value_of(item) for name, value_of in self.for_programs.items()}
+
+    def print(self, items: Sequence[object], as_json: bool = False, as_csv: bool = False) -> None:
+        if as_json and as_csv:
+            raise UsageError("choose one of --json and --csv")
+        if as_json:
+            output.print_json([self.fields(item) for item in items])
+        elif as_csv:
+            output.print_csv(list(self.for_programs), map(self.fields, items))
+        elif items:
+            rows = ([value_of(item) for value_of in self.for_people.values()] for item in items)
+            output.print_table(list(self.for_people), rows)
+        else:
+            output.say(self.when_empty)
+
+
+def _fields(names: str) -> Columns:
+    """Columns named after the last part of an attribute's path."""
+    return {name.rpartition(".")[2]: field(name) for name in names.split()}
+
+
+def _cost(name: str) -> Callable[[Any], str]:
+    return lambda item: output.cost(getattr(item, name), item.target.unit)
+
+
+def _moment(seconds: float | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _target(item: Any) -> str:
+    elsewhere = item.target.machine not in ("", item.target.name)
+    return f"{item.target.name} on {item.target.machine}" if elsewhere else item.target.name
+
+
+_WORKLOAD = {
+    "workload": field("workload.description"),
+    **_fields("workload.operator workload.kernel_key workload.sizes workload.extents workload.flops"),
+}
+_TARGET = {"target": field("target.name"), **_fields("target.threads target.machine target.unit")}
+_TARGET_SHOWN = {"target": _target, ">threads": field("target.threads")}
+
+SESSIONS = Listing(
+    {
+        "id": field("id"),
+        "model": field("model_name"),
+        **_TARGET,
+        **_fields("model_key state trials failed settings"),
+        "started": lambda session: _moment(session.started),
+        "finished": lambda session: _moment(session.finished),
+    },
+    {
+        ">id": field("id"),
+        "model": field("model_name"),
+        **_TARGET_SHOWN,
+        "started": lambda session: f"{datetime.fromtimestamp(session.started):%Y-%m-%d %H:%M}",
+        "state": field("state"),
+        ">trials": field("trials"),
+        ">failed": field("failed"),
+    },
+    "No sessions.",
+)
+
+WORKLOADS = Listing(
+    {"id": field("id"), **_WORKLOAD, **_TARGET, **_fields("trials failed best_cost default_cost")},
+    {
+        ">id": field("id"),
+        "workload": field("workload.description"),
+        **_TARGET_SHOWN,
+        ">trials": field("trials"),
+        ">failed": field("failed"),
+        ">default": _cost("default_cost"),
+        ">best": _cost("best_cost"),
+    },
+    "No workloads.",
+)
+
+RECORDS = Listing(
+    {
+        **_fields("id rank workload_id"),
+        **_WORKLOAD,
+        **_TARGET,
+        **_fields("cost default_cost speedup is_default confirmed generator session_id trace"),
+    },
+    {
+        ">record": field("id"),
+        "workload": field("workload.description"),
+        **_TARGET_SHOWN,
+        ">cost": _cost("cost"),
+        ">speed-up": lambda record: output.ratio(record.speedup),
+    },
+    "No records.",
+)
+
+TRIALS = Listing(
+    {
+        "id": field("id"),
+        **_WORKLOAD,
+        **_TARGET,
+        **_fields("cost failure message predicted origin is_default verdict generator session_id trace"),
+    },
+    {
+        ">record": field("id"),
+        "workload": field("workload.description"),
+        **_TARGET_SHOWN,
+        ">cost": lambda trial: trial.failure or output.cost(trial.cost, trial.unit),
+    },
+    "No trials.",
+)
+
+FAILURES = Listing(
+    _fields("cause count example"),
+    {"cause": field("cause"), ">count": field("count"), "example": field("example")},
+    "No failures.",
+)
+
+COMPARISONS = Listing(
+    {**_WORKLOAD, **_fields("first second unit speedup")},
+    {
+        "workload": field("workload.description"),
+        ">first": lambda row: output.cost(row.first, row.unit),
+        ">second": lambda row: output.cost(row.second, row.unit),
+        ">speed-up": lambda row: output.ratio(row.speedup),
+    },
+    "Neither session measured anything.",
+)

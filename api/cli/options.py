@@ -1,0 +1,61 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tracetune.base.errors import UsageError
+from tracetune.base.files import ensure_writable
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.")]
+Artifact = Annotated[Path, Argument(metavar="ARTIFACT", help="A file that `build` wrote.")]
+Db = Annotated[
+    str | None,
+    Option(
+        "--db",
+        metavar="DB",
+        help="A SQLite path or a PostgreSQL URL. Default: $TRACETUNE_DB, else tracetune.db.",
+    ),
+]
+Target = Annotated[
+    str, Option(metavar="T", help="native, x86-64-v3, x86-64-v4, aarch64 or an LLVM CPU name.")
+]
+Shapes = Annotated[
+    list[str] | None,
+    Option(
+        "--shape", metavar="NAME=N[,N...]", help="The sizes of a symbolic axis that matter most. Repeatable."
+    ),
+]
+Threads = Annotated[int | None, Option(metavar="N", help="Default: the cores that this process may use.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout, and nothing else.")]
+
+
+def parse_shapes(options: Iterable[str] | None) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    for option in options or ():
+        match = re.fullmatch(r"(.+)=\s*([0-9]{1,18}(?:\s*,\s*[0-9]{1,18})*)\s*", option)
+        if not match:
+            raise UsageError(f"--shape takes NAME=N or NAME=N,N with whole numbers, not {option!r}")
+        name, sizes = match[1].strip(), map(int, match[2].split(","))
+        shapes[name] = list(dict.fromkeys([*shapes.get(name, ()), *sizes]))
+    return shapes
+
+
+def database_file(location: str | None) -> Path | None:
+    from tracetune.database.store import file_of
+
+    return file_of(location)
+
+
+def check_output(path: Path, *inputs: Path | None) -> None:
+    """Refuses, before any work, an output that cannot be written or would replace one of the inputs."""
+    ensure_writable(path)
+    for other in inputs:
+        if other and os.path.realpath(other) == os.path.realpath(path):
+            raise UsageError(f"writing {path} would overwrite an input of this command; choose another name")

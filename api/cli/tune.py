@@ -1,0 +1,114 @@
+"""`tracetune tune`."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+import tracetune as tt
+from tracetune.cli import options, output
+from tracetune.cli.build import build_file, print_built
+from tracetune.cli.progress import HEADINGS, showing_progress, task_rows
+
+if TYPE_CHECKING:
+    from tracetune.tuner.progress import TuningResult
+
+_ROWS_IN_SUMMARY = 15
+_ENDINGS = {
+    "time": "The time is up",
+    "trials": "The trials are done",
+    "converged": "Nothing is left to gain",
+    "interrupted": "Interrupted",
+}
+
+
+def tune(
+    context: typer.Context,
+    model: options.Model,
+    db: options.Db = None,
+    target: options.Target = "native",
+    shape: options.Shapes = None,
+    time: Annotated[float, Option(metavar="SECONDS", help="The wall-clock budget, start-up included.")] = 60,
+    trials: Annotated[int | None, Option(metavar="N", help="Stop after this many candidates.")] = None,
+    seed: Annotated[int, Option(metavar="N", help="Seeds the search.")] = 0,
+    threads: options.Threads = None,
+    artifact: Annotated[
+        Path | None, Option("--output", "-o", metavar="ARTIFACT", help="Build this file afterwards.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Search for fast kernels, and record every trial."""
+    shapes = options.parse_shapes(shape)
+    if artifact:
+        options.check_output(artifact, model, options.database_file(db))
+    result, peak = tune_with_progress(
+        model, db, target, threads, shapes=shapes, time=time, trials=trials, seed=seed, started=context.obj
+    )
+    fields = asdict(result) | {
+        "cost": result.cost,
+        "default_cost": result.default_cost,
+        "speedup": result.speedup,
+    }
+    interrupted = result.ending == "interrupted"
+    if not as_json:
+        print_summary(result, peak)
+    if artifact and not interrupted:
+        report, fields["build"] = build_file(
+            model, artifact, db, target=target, shapes=result.shapes, threads=threads
+        )
+        if not as_json:
+            print_built(report, fields["build"])
+    elif not as_json:
+        command = _build_command(model, db and result.database, target, threads, result)
+        output.say("The same command resumes." if interrupted else f"Next: {command}")
+    if as_json:
+        output.print_json(fields)
+    if interrupted:
+        raise typer.Exit(130)
+
+
+def tune_with_progress(
+    model: Any, db: str | None, target: str, threads: int | None, **settings: Any
+) -> tuple[TuningResult, float | None]:
+    """Returns the result, also after Ctrl-C, and the arithmetic peak if the target is this machine."""
+    from tracetune.base.target import thread_count
+    from tracetune.peak import fma_peak
+    from tracetune.tuner.progress import TuningInterrupted
+
+    peak = fma_peak(thread_count(threads), samples=3) if tt.Target.parse(target).runs_here else None
+    try:
+        with showing_progress(peak) as progress:
+            return tt.tune(model, db, target=target, threads=threads, progress=progress, **settings), peak
+    except TuningInterrupted as interruption:
+        return interruption.result, peak
+
+
+def print_summary(result: TuningResult, peak: float | None) -> None:
+    if result.tasks:
+        output.print_table(HEADINGS, task_rows(result.tasks[:_ROWS_IN_SUMMARY], result.unit, peak))
+    if (hidden := len(result.tasks) - _ROWS_IN_SUMMARY) > 0:
+        output.say(f"and {hidden} lighter; `tracetune db best` lists all")
+    output.say(
+        f"\n{_ENDINGS[result.ending]} after {result.seconds:.1f} s: {output.count(result.trials, 'trial')} "
+        f"recorded in {result.database}, {result.failed} failed."
+    )
+    if result.cost:
+        before, after = (output.cost(cost, result.unit) for cost in (result.default_cost, result.cost))
+        output.say(
+            f"The measured kernels take {after}, against {before} untuned: {output.ratio(result.speedup)}."
+        )
+
+
+def _build_command(
+    model: Path, db: str | None, target: str, threads: int | None, result: TuningResult
+) -> str:
+    words = ["tracetune", "build", str(model), *(["--db", db] if db else [])]
+    words += [] if target == "native" else ["--target", target]
+    words += [word for shape in output.shapes(result.shapes) for word in ("--shape", shape)]
+    words += [] if threads is None else ["--threads", str(threads)]
+    return shlex.join([*words, "-o", f"{model.stem}.tt"])

@@ -1,0 +1,48 @@
+"""What a stored record means, without the model that it came from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tracetune.base.errors import IRError, ScheduleError
+from tracetune.codegen.kernel.generate import generate_kernel
+from tracetune.codegen.llvm.machine import compile_assembly
+from tracetune.database.records import Record, Trial
+from tracetune.ir.loop.kernel import Kernel
+from tracetune.ir.script.parser import parse
+from tracetune.schedules.lower import lower
+from tracetune.schedules.schedule import Schedule
+from tracetune.schedules.trace import Trace
+
+
+@dataclass(frozen=True)
+class RecordView:
+    """Each property raises a `ScheduleError` if the record no longer replays."""
+
+    record: Record | Trial
+
+    @property
+    def python(self) -> str:
+        """The trace, as calls on a schedule named `sch`."""
+        return str(Trace.from_json(self.record.trace))
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        workload = self.record.workload
+        try:
+            kernel = parse(workload.script)
+        except IRError as error:
+            raise ScheduleError(f"the stored kernel cannot be read: {error}") from error
+        if not isinstance(kernel, Kernel) or len(kernel.symbols) != len(workload.sizes):
+            raise ScheduleError("the record holds no kernel that takes its sizes")
+        trace = Trace.from_json(self.record.trace)
+        return trace.replay(kernel.specialize(workload.sizes), self.record.target.to_target())
+
+    @property
+    def loops(self) -> str:
+        return str(lower(self.schedule))
+
+    @property
+    def assembly(self) -> str:
+        return compile_assembly(generate_kernel("kernel", self.schedule).llvm_ir, self.schedule.target)

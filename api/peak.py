@@ -1,0 +1,116 @@
+"""The most that this machine can do, measured with loops that do nothing else."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from tracetune.base.target import host
+from tracetune.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Value, Values, i64
+from tracetune.codegen.llvm.machine import compile_object
+from tracetune.runtime.native import Library, aligned_bytes
+
+# Enough independent chains to hide an instruction's latency, and few enough for 16 registers.
+_CHAINS = 12
+_SAMPLE_SECONDS = 0.01
+
+# Makes one chain's next value from its current one and a vector that never changes.
+Step = Callable[[FunctionBuilder, Value, Value], Value]
+
+
+def fma_peak(threads: int, samples: int = 20) -> float:
+    """Float32 operations a second, a multiply-add counting as two."""
+    lanes = host().vector_bytes // 4
+
+    def step(code: FunctionBuilder, total: Value, operand: Value) -> Value:
+        # The product depends on the chain, or a CPU without FMA would compute it once.
+        return code.call(total.type, f"@llvm.fmuladd.v{lanes}f32", total, operand, operand)
+
+    return 2 * lanes * _steps_per_second(f"<{lanes} x float>", step, threads, samples)
+
+
+def int8_peak(threads: int, samples: int = 20) -> float:
+    """Operations a second in exact 8-bit dot products, a multiply-add counting as two."""
+    features, bits = host().features, host().vector_bytes * 8
+    lanes = bits // 32
+
+    def dot(code: FunctionBuilder, total: Value, operand: Value) -> Value:
+        name = "aarch64.neon.sdot.v4i32.v16i8" if "dotprod" in features else f"x86.avx512.vpdpbusd.{bits}"
+        octets = code.convert("bitcast", operand, f"<{lanes * 4} x i8>")
+        return code.call(total.type, f"@llvm.{name}", total, octets, octets)
+
+    def pairs(code: FunctionBuilder, total: Value, operand: Value) -> Value:
+        name = "avx512.pmaddw.d.512" if bits == 512 else "avx2.pmadd.wd"
+        halves = (code.convert("bitcast", value, f"<{lanes * 2} x i16>") for value in (total, operand))
+        return code.binary("add", total, code.call(total.type, f"@llvm.x86.{name}", *halves))
+
+    if features & {"avx512vnni", "avxvnni", "dotprod"}:
+        return 8 * lanes * _steps_per_second(f"<{lanes} x i32>", dot, threads, samples)
+    if "avx2" in features:
+        return 4 * lanes * _steps_per_second(f"<{lanes} x i32>", pairs, threads, samples)
+    return fma_peak(threads, samples)
+
+
+def bandwidth(size: int, threads: int, samples: int = 10) -> float:
+    """Bytes read a second from `size` bytes shared out among the threads, in whichever cache they fit."""
+    width = host().vector_bytes
+    vector, stride = f"<{width // 8} x i64>", 8 * width
+    blocks = max(1, size // threads // stride)
+    module = ModuleBuilder(host())
+    code = module.function("repeat", "void", ["ptr", "i64"])
+    memory, count = code.params
+
+    def read_block(index: Value, _: Values) -> None:
+        start = code.offset(memory, index, f"[{stride} x i8]")
+        for offset in range(0, stride, width):
+            code.effect(vector, f"load volatile {vector}, {code.offset(start, i64(offset))}, align {width}")
+
+    code.loop(i64(0), count, lambda *_: code.loop(i64(0), i64(blocks), read_block))
+    code.line("ret void")
+    return blocks * stride * _repeats_per_second(module, blocks * stride, threads, samples)
+
+
+def _steps_per_second(vector: str, step: Step, threads: int, samples: int) -> float:
+    module = ModuleBuilder(host())
+    code = module.function("repeat", "void", ["ptr", "i64"])
+    memory, count = code.params
+    places = [code.offset(memory, i64(n), vector) for n in range(_CHAINS + 1)]
+    operand, *totals = (code.load(vector, place) for place in places)
+    results = code.loop(i64(0), count, lambda _, chains: [step(code, t, operand) for t in chains], totals)
+    for result, place in zip(results, places[1:], strict=True):
+        code.store(result, place)
+    code.line("ret void")
+    return _CHAINS * _repeats_per_second(module, 4096, threads, samples)
+
+
+def _repeats_per_second(module: ModuleBuilder, size: int, threads: int, samples: int) -> float:
+    """Over all threads, each of which calls `repeat(memory, count)` on `size` bytes of its own."""
+    library = Library([compile_object(str(module), host())], ["repeat"])
+    repeat = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address("repeat"))
+    memories = [aligned_bytes(size) for _ in range(threads)]
+    for memory in memories:
+        # Untouched pages are all one page of zeros. These bytes are also an ordinary float32.
+        memory.fill(0x3C)
+    together = threading.Barrier(threads)
+
+    def span(address: int, count: int) -> Sequence[float]:
+        together.wait()
+        start = time.perf_counter()
+        repeat(address, count)
+        return start, time.perf_counter()
+
+    def seconds(count: int) -> float:
+        starts, ends = zip(*pool.map(lambda memory: span(memory.ctypes.data, count), memories), strict=True)
+        return max(ends) - min(starts)
+
+    with ThreadPoolExecutor(threads) as pool:
+        count = 1
+        while True:
+            start = time.thread_time()
+            repeat(memories[0].ctypes.data, count)
+            if time.thread_time() - start > _SAMPLE_SECONDS / 2:
+                return threads * count / min(seconds(count) for _ in range(samples))
+            count *= 2

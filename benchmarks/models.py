@@ -1,0 +1,103 @@
+"""Whole models at batch 1. Those that come from PyTorch are exported once, into a cache folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.case import Arrays, Case, Prepared
+from tracetune.base.files import atomic_write
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tracetune-benchmarks"
+
+
+def _tokens(length: int) -> Arrays:
+    ids = np.random.default_rng(length).integers(1000, 30000, (1, length))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+
+def _image() -> Arrays:
+    return {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
+
+
+def minilm(file: str, lengths: list[int], tolerance: float, folder: Path) -> Prepared:
+    from huggingface_hub import hf_hub_download
+
+    path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
+    inputs = {f"{n} tokens": _tokens(n) | {"token_type_ids": np.zeros((1, n), np.int64)} for n in lengths}
+    return Prepared(path, inputs, {"batch_size": [1], "sequence_length": lengths}, tolerance=tolerance)
+
+
+def distilbert() -> Any:
+    from transformers import AutoModel
+
+    return AutoModel.from_pretrained("distilbert/distilbert-base-uncased", attn_implementation="eager")
+
+
+def resnet50() -> Any:
+    from transformers import AutoModelForImageClassification
+
+    return AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+
+
+def mobilenetv2() -> Any:
+    import torch
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    torch.manual_seed(0)
+    network = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000))
+    # With the library's own small weights, activations vanish and any output would pass the check.
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)
+        elif isinstance(layer, torch.nn.BatchNorm2d):
+            torch.nn.init.normal_(layer.bias, std=0.1)
+    return network
+
+
+def exported(make: Callable[[], Any], example: Callable[[], Arrays], folder: Path) -> Prepared:
+    path, inputs = CACHE / f"{make.__name__}.onnx", example()
+    if not path.exists():
+        _export(make(), inputs, folder / path.name)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write((folder / path.name).read_bytes())
+    return Prepared(path, {"": inputs})
+
+
+def _export(network: Any, inputs: Arrays, path: Path) -> None:
+    import torch
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.network = network
+
+        def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+            return self.network(**dict(zip(inputs, tensors, strict=True)))[0]
+
+    tensors = tuple(map(torch.from_numpy, inputs.values()))
+    torch.onnx.export(
+        FirstOutput().eval(),
+        tensors,
+        path,
+        input_names=list(inputs),
+        output_names=["y"],
+        opset_version=17,
+        dynamo=False,
+    )
+
+
+MODELS = [
+    Case("minilm", partial(minilm, "model.onnx", [16, 128], 1e-4)),
+    # A value on the edge of a quantisation step may round either way, and six layers amplify that.
+    Case("minilm_int8", partial(minilm, "model_quantized.onnx", [128], 0.1)),
+    Case("distilbert", partial(exported, distilbert, partial(_tokens, 128))),
+    Case("resnet50", partial(exported, resnet50, _image)),
+    Case("mobilenetv2", partial(exported, mobilenetv2, _image)),
+]

@@ -1,0 +1,241 @@
+import csv
+import io
+import json
+import os
+import pty
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+from commands import PROGRAM, in_new_process, is_refused, small_model, succeeds
+from records import CPU, DENSE, fill, trial
+
+import tracetune as tt
+from tracetune.database.records import Use, Workload
+
+X, W = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(5, 48), (48, 40)])
+
+
+@pytest.fixture(scope="module")
+def tuned_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tuned")
+    onnx.save(small_model(), folder / "small.onnx")
+    np.savez(folder / "in.npz", x=X, w=W)
+    options = ["--db", folder / "runs.db", "--shape", "rows=32", "--trials", 12, "-o", folder / "small.tt"]
+    result = succeeds("tune", folder / "small.onnx", *options, "--json")
+    assert result["build"]["from_database"] == result["build"]["kernels"] == 1
+    return folder
+
+
+@pytest.fixture
+def tuned(tuned_once):
+    """The working folder holds small.onnx, in.npz, runs.db and small.tt."""
+    shutil.copytree(tuned_once, ".", dirs_exist_ok=True)
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().iterdir()}
+
+
+def test_importing_and_help_load_no_heavy_library():
+    code = (
+        "import sys, tracetune, tracetune.cli.app\n"
+        "print(*{'numpy', 'llvmlite', 'onnx', 'sqlalchemy', 'optuna', 'xgboost', 'rich'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+    assert "Tune a model" in succeeds("--help")
+    assert succeeds("--version") == f"tracetune {tt.__version__}\n"
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(tt, name) is not None for name in dir(tt))
+    assert not hasattr(tt, "no_such_name")
+
+
+def test_tune_picks_sizes_and_names_a_next_command_that_works():
+    onnx.save(small_model(), "my model.onnx")
+    done = in_new_process("tune", "my model.onnx", "--trials", 4)
+    assert done.returncode == 0, done.stderr
+    assert "picked for rows" in done.stderr and "\x1b" not in done.stderr + done.stdout
+    _, _, *arguments = shlex.split(done.stdout.splitlines()[-1])
+    assert "1 of 1 kernel from the database" in succeeds(*arguments, "--strict")
+
+
+def test_tune_draws_a_live_table_on_a_terminal(tuned):
+    screen, terminal = pty.openpty()
+    command = [*PROGRAM, "tune", "small.onnx", "--trials", "4", "--json"]
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=environment) as process:
+        os.close(terminal)
+        drawn = b""
+        with pytest.raises(OSError):
+            while True:
+                drawn += os.read(screen, 4096)
+        assert json.load(process.stdout)["trials"] >= 4
+    os.close(screen)
+    assert b"\x1b[" in drawn and b"of peak" in drawn and b"s left" in drawn
+
+
+def test_mistakes_are_refused_and_change_no_file(tuned):
+    Path("notes.onnx").write_text("not a model")
+    np.savez("objects.npz", x=np.array([{}], object), w=W)
+    graph = "g (float[2] x) => (float[2] y) { a = my.Frobnicate (x) y = my.Twiddle (a) }"
+    onnx.save(
+        onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17, "my" : 1]> {graph}'), "odd.onnx"
+    )
+    before = contents()
+    for command, words in [
+        ("tune missing.onnx", "missing.onnx"),
+        ("tune notes.onnx", "notes.onnx"),
+        ("tune odd.onnx", "Frobnicate Twiddle"),
+        ("tune small.onnx -o nowhere/a.tt", "no folder"),
+        ("tune small.onnx -o tracetune.db", "overwrite"),
+        ("tune small.onnx --shape rows", "NAME=N"),
+        ("tune small.onnx --shape rows=-1", "NAME=N"),
+        ("tune small.onnx --shape columns=3", "columns rows"),
+        ("tune small.onnx --time -1", "time"),
+        ("tune small.onnx --time nan", "time"),
+        ("tune small.onnx --trials -1", "trials"),
+        ("tune small.onnx --threads 0", "threads"),
+        ("tune small.onnx --target pentium", "pentium"),
+        ("tune small.onnx --db small.tt", "not a database"),
+        ("build odd.onnx -o a.tt", "Frobnicate Twiddle"),
+        ("build small.onnx", "--output"),
+        ("build small.onnx -o small.onnx", "overwrite"),
+        ("build small.onnx --db runs.db -o runs.db", "overwrite"),
+        ("build small.onnx --db rusn.db -o small.tt", "no database rusn.db"),
+        ("build small.onnx --db runs.db --shape rows=33 --strict -o small.tt", "33"),
+        ("build small.onnx -o a.tt --mode quick", "quick"),
+        ("build small.onnx -o a.tt --dump .", "not empty"),
+        ("run small.onnx --inputs in.npz --outputs out.npz", "small.onnx"),
+        ("run small.tt --inputs missing.npz --outputs out.npz", "missing.npz"),
+        ("run small.tt --inputs notes.onnx --outputs out.npz", "numpy.savez"),
+        ("run small.tt --inputs objects.npz --outputs out.npz", "numeric"),
+        ("run small.tt --inputs in.npz --outputs in.npz", "overwrite"),
+        ("bench small.tt --shape columns=3", "columns rows"),
+        ("bench small.tt --shape rows=1,2", "one size"),
+        ("bench small.tt --shape rows=999999999999999", "cannot make"),
+        ("bench small.tt --compare notes.onnx", "ONNX Runtime"),
+        ("db best", "no database"),
+        ("db best --db runs.db --top 0", "1 or more"),
+        ("db best --db runs.db --shape rows=3", "--shape"),
+        ("db show 99999 --db runs.db", "no record"),
+        ("db import missing.jsonl", "missing.jsonl"),
+        ("db import notes.onnx --db runs.db", "line 1"),
+        ("db export --db runs.db -o runs.db", "itself"),
+    ]:
+        message = is_refused(*command.split())
+        assert all(word in message for word in words.split()), (command, message)
+        assert contents() == before, command
+
+
+def test_run_takes_and_gives_any_names():
+    model = small_model()
+    names = {"x": "self", "w": "a/b:0.npy", "y": "file"}
+    for value in [*model.graph.input, *model.graph.output]:
+        value.name = names[value.name]
+    model.graph.node[0].input[:], model.graph.node[1].output[:] = [names["x"], names["w"]], ["file"]
+    onnx.save(model, "names.onnx")
+    np.savez_compressed("in.npz", **{names["x"]: X, names["w"]: np.asfortranarray(W)})
+    succeeds("build", "names.onnx", "-o", "names.tt", "--mode", "bytecode")
+    succeeds("run", "names.tt", "--inputs", "in.npz", "--outputs", "result")
+    np.testing.assert_allclose(np.load("result")["file"], np.maximum(X @ W, 0), atol=1e-4)
+    assert not Path("tracetune.db").exists()
+
+
+def test_bench_with_a_profile_and_a_comparison(tuned, monkeypatch):
+    monkeypatch.setattr("tracetune.timing.median_seconds.__defaults__", (0.01,))
+    result = succeeds("bench", "small.tt", "--profile", "--compare", "small.onnx", "--json")
+    assert result["cost"] > 0 and (result["unit"], result["shapes"]) == ("seconds", {"rows": 32})
+    assert result["onnxruntime"]["relative_error"] < 1e-5
+    assert [(row["layer"], row["calls"]) for row in result["profile"]] == [("y", 1)]
+    text = succeeds("bench", "small.tt", "--inputs", "in.npz", "--profile", "--compare", "small.onnx")
+    assert "100.0%" in text and "ONNX Runtime" in text
+
+
+def test_a_dump_holds_every_step(tuned):
+    succeeds("build", "small.onnx", "--db", "runs.db", "-o", "a.tt", "--dump", "steps")
+    first, *later = sorted(Path("steps").iterdir())
+    assert "matmul" in first.read_text() and len(later) > 5
+    assert "define i32" in next(Path("steps").glob("*.ll")).read_text()
+    assert "ret" in next(Path("steps").glob("*.s")).read_text()
+
+
+def test_a_shown_trace_is_python_that_gives_the_shown_loops(tuned):
+    shown = succeeds("db", "show", "--db", "runs.db", "--assembly", "--json")
+    with tt.Database("runs.db") as db:
+        view = tt.RecordView(db.best()[0])
+    schedule = tt.Schedule(view.schedule.kernel)
+    exec(shown["python"], {"sch": schedule})
+    assert schedule.trace == view.schedule.trace
+    assert "for " in shown["loops"] and "kernel:" in shown["assembly"]
+    assert shown["loops"] in succeeds("db", "show", shown["id"], "--db", "runs.db")
+
+
+def test_coverage_says_why_a_record_does_not_apply(tuned):
+    covered = succeeds("db", "coverage", "small.onnx", "--db", "runs.db", "--shape", "rows=32", "--json")
+    assert (covered["kernels"], covered["from_database"]) == (1, 1)
+    assert "another target" in succeeds(
+        "db", "coverage", "small.onnx", "--db", "runs.db", "--target", "x86-64"
+    )
+
+
+def test_exported_records_build_the_same_bytes(tuned):
+    succeeds("db", "export", "--db", "runs.db", "--top", 1, "-o", "best.jsonl")
+    assert succeeds("db", "import", "best.jsonl", "--db", "copy.db", "--json")["added"] > 0
+    assert succeeds("db", "prune", "--db", "runs.db", "--top", 1, "--json")["deleted"] > 0
+    for db in ("runs.db", "copy.db"):
+        succeeds(
+            "build", "small.onnx", "--db", db, "--shape", "rows=32", "-o", "again.tt", run=in_new_process
+        )
+        assert Path("again.tt").read_bytes() == Path("small.tt").read_bytes()
+
+
+def test_listings_agree_as_table_json_and_csv():
+    fill(tt.Database(create=True)).close()
+    for command, count in [
+        ("sessions", 2),
+        ("workloads", 3),
+        ("best --top 2", 4),
+        ("failures", 2),
+        ("compare 1 1", 2),
+    ]:
+        arguments = ["db", *command.split()]
+        rows = succeeds(*arguments, "--json")
+        cells = list(csv.DictReader(io.StringIO(succeeds(*arguments, "--csv"))))
+        assert len(rows) == len(cells) == len(succeeds(*arguments).splitlines()) - 1 == count
+        assert list(rows[0]) == list(cells[0])
+    assert "90,000 packets" in succeeds("db", "best", "--model", "mlp", "--shape", "128x768", "--threads", 1)
+    assert "no longer replays" in succeeds("db", "show")
+
+
+@pytest.mark.parametrize("on_terminal", [False, True])
+def test_names_stay_text(on_terminal, monkeypatch):
+    name = "=[/bold]:smile:\x1b[2J"
+    with tt.Database(create=True) as db:
+        db.start_session(name, "key", CPU, [Use(DENSE)])
+        db.record(trial("a", 1.0, Workload("key", description=name)))
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr("tracetune.cli.output.on_terminal", lambda: on_terminal)
+    for listing in ("sessions", "best"):
+        assert "=[/bold]:smile:\\x1b[2J" in succeeds("db", listing)
+        assert ",'=[/bold]" in succeeds("db", listing, "--csv")
+    assert succeeds("db", "best", "--json")[0]["workload"] == name
+
+
+def test_doctor():
+    findings = {finding["name"]: finding for finding in succeeds("doctor", "--json")}
+    assert findings["llvmlite"]["found"] and "GFLOP/s" in findings["peak"]["detail"]
+    assert not findings["database"]["found"] and contents() == {}
+
+
+def test_demo():
+    text = succeeds("demo", "--time", 2, "--keep", "kept")
+    assert "differs from ONNX's NumPy reference" in text and "speed-up" in text
+    succeeds("run", "kept/encoder.tt", "--inputs", "kept/in.npz", "--outputs", "out.npz")
