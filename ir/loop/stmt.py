@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
@@ -118,5 +118,18 @@ def substitute(body: Body, values: Mapping[Symbol, Dim], buffers: Mapping[Buffer
                 local = replace(buffer, shape=tuple(symbolic.substitute(dim, values) for dim in buffer.shape))
                 return Allocate(local, substitute(inner, values, {**buffers, buffer: local}))
         raise TypeError(stmt)
+
+    return tuple(map(copy, body))
+
+
+def map_exprs(body: Body, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Body:
+    """A copy with `change` applied to the expressions of each statement, stores' targets included."""
+
+    def copy(stmt: Any) -> Stmt:
+        fields = vars(stmt)
+        names = [name for name, field in fields.items() if isinstance(field, Expr)]
+        changed = dict(zip(names, change([fields[name] for name in names]), strict=True))
+        inner = {name: map_exprs(field, change) for name, field in fields.items() if isinstance(field, tuple)}
+        return replace(stmt, **changed, **inner)
 
     return tuple(map(copy, body))

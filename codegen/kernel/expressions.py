@@ -1,0 +1,209 @@
+"""Expressions at the points of a tile. What two points have in common is computed once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from tracetune.base.dtypes import DType
+from tracetune.codegen.kernel import arithmetic, lanes, memory
+from tracetune.codegen.kernel.elementary import EXPANSIONS
+from tracetune.codegen.kernel.frame import Frame, narrowest
+from tracetune.codegen.kernel.memory import Address, Lanes
+from tracetune.codegen.llvm.builder import Value
+from tracetune.ir import symbolic
+from tracetune.ir.loop import expr
+from tracetune.ir.loop.expr import Apply, Check, Const, Expr, Index, Load
+from tracetune.ir.symbolic import Axis, Dim, Symbol
+
+
+class Copy(NamedTuple):
+    """The `number`th of `count` copies of an unrolled or vectorised loop's body."""
+
+    number: int
+    count: int
+    position: Dim
+
+
+class Point(NamedTuple):
+    copies: Mapping[Axis, Copy] = {}
+    lanes: Lanes = Lanes()
+
+    def at(self, axis: Axis, copy: Copy, lanes: Lanes | None = None) -> Point:
+        return Point(
+            {**self.copies, axis: copy},
+            lanes._replace(predicate=self.lanes.predicate) if lanes else self.lanes,
+        )
+
+    def under(self, frame: Frame, condition: Value | None) -> Point:
+        predicate = lanes.both(frame.fn, self.lanes.predicate, condition)
+        return Point(self.copies, self.lanes._replace(predicate=predicate))
+
+    def place(self, x: Dim) -> Dim:
+        positions: dict[Symbol, Dim] = {axis: copy.position for axis, copy in self.copies.items()}
+        return symbolic.substitute(x, positions)
+
+
+def expanded(roots: Iterable[Expr]) -> tuple[Expr, ...]:
+    """With the elementary functions that we compute ourselves spelled out."""
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Apply) and node.op in EXPANSIONS and node.dtype is not DType.FLOAT64:
+            return EXPANSIONS[node.op](node.operands[0].astype(DType.FLOAT32)).astype(node.dtype)
+        return node
+
+    return expr.rewrite(roots, rule)
+
+
+class Analysis:
+    """What is the same about some expressions at every point."""
+
+    def __init__(self, roots: Sequence[Expr], copied: Sequence[Axis] = ()) -> None:
+        self.offsets: dict[Load, Dim] = {}
+        self.axes: dict[Expr, tuple[Axis, ...]] = {}
+        self.has_effects: set[Expr] = set()
+        for node in expr.walk(*roots):
+            own: Dim = node.value if isinstance(node, Index) else 0
+            if isinstance(node, Load):
+                known = (0 if isinstance(index, Expr) else index for index in node.indices)
+                own = self.offsets[node] = symbolic.flat_index(known, node.buffer.shape)
+            used = {
+                *symbolic.symbols_of(own),
+                *(axis for child in node.children for axis in self.axes[child]),
+            }
+            self.axes[node] = tuple(axis for axis in copied if axis in used)
+            if isinstance(node, (Load, Check)) or not self.has_effects.isdisjoint(node.children):
+                self.has_effects.add(node)
+
+
+class Evaluation:
+    """Straight-line code during which no buffer that it reads changes."""
+
+    def __init__(self, frame: Frame, analysis: Analysis, given: Mapping[Expr, Value] = {}) -> None:
+        self.frame = frame
+        self.analysis = analysis
+        self.given = given
+        self._values: dict[object, Value] = {}
+
+    def value(self, node: Expr, point: Point) -> Value:
+        key = self._key(node, point)
+        if key not in self._values:
+            self._values[key] = self._compute(node, point)
+        return self._values[key]
+
+    def store(self, target: Load, value: Value, point: Point) -> None:
+        stored = arithmetic.to_memory(self.frame.fn, value, target.dtype)
+        memory.store(self.frame, self._address(target, point), stored, point.lanes)
+
+    def grouped(self, node: Load, point: Point, group: Axis, size: int) -> Value:
+        """The elements for all of `group`, packed into one integer in each lane."""
+        key = (*self._key(node, point), group)
+        if key in self._values:
+            return self._values[key]
+        fn, bits = self.frame.fn, node.dtype.bits
+        element = f"i{bits * size}"
+        members = [point.at(group, Copy(n, size, n)) for n in range(size)]
+        if not node.children and memory.stride_of(self.analysis.offsets[node], group) == 1:
+            packed = memory.load(self.frame, self._address(node, members[0]), element, point.lanes, size)
+        else:
+            packed = Value(element, "0")
+            for n, member in enumerate(members):
+                part = arithmetic.to_memory(fn, self.value(node, member), node.dtype)
+                part = fn.convert("bitcast", part, lanes.shaped_like(part, f"i{bits}"))
+                part = fn.convert("zext", part, lanes.shaped_like(part, element))
+                packed = fn.binary(
+                    "or",
+                    *lanes.widened(fn, [packed, fn.binary("shl", part, lanes.literal_like(part, n * bits))]),
+                )
+        self._values[key] = packed
+        return packed
+
+    def _key(self, node: Expr, point: Point) -> tuple[object, ...]:
+        copies = point.copies
+        numbers = [copies[axis].number if axis in copies else None for axis in self.analysis.axes[node]]
+        masked = point.lanes.predicate is not None and node in self.analysis.has_effects
+        return node, masked and (point.lanes.predicate, point.lanes.tail), *numbers
+
+    def _compute(self, node: Expr, point: Point) -> Value:
+        frame, fn = self.frame, self.frame.fn
+        match node:
+            case Apply("guard", (condition, then, otherwise)):
+                test = self.value(condition, point)
+                failed = fn.binary("xor", test, lanes.literal_like(test, 1))
+                operands = [test, self.value(then, point.under(frame, test))]
+                operands.append(self.value(otherwise, point.under(frame, failed)))
+            case Apply(op, (Index() | Const(), Index() | Const()) as sides) if (
+                op in expr.COMPARISONS and sides[0].dtype is DType.INT64
+            ):
+                dims = [
+                    point.place(side.value) if isinstance(side, Index) else int(side.value) for side in sides
+                ]  # type: ignore[attr-defined]
+                operands = [frame.dim(dim, narrowest(*dims)) for dim in dims]
+            case Apply():
+                operands = [self.value(operand, point) for operand in node.operands]
+            case Load():
+                return self._load(node, point)
+            case Const(number, dtype):
+                return arithmetic.constant(number, dtype)
+            case Index(dim):
+                return frame.dim(point.place(dim))
+            case Check(condition, checked, message):
+                holds, value = self.value(condition, point), self.value(checked, point)
+                fails = lanes.both(
+                    fn, fn.binary("xor", holds, lanes.literal_like(holds, 1)), point.lanes.predicate
+                )
+                assert fails is not None
+                if lanes.lanes_of(fails):
+                    fails = lanes.both(fn, fails, point.lanes.tail) or fails
+                frame.fail_if(lanes.any_lane(fn, fails), message)
+                return fn.select(*lanes.widened(fn, [holds, value, arithmetic.constant(0, node.dtype)]))
+            case _:
+                return self.given[node]
+        return arithmetic.operate(fn, node.op, operands, node.operands[-1].dtype, node.dtype)
+
+    def _load(self, node: Load, point: Point) -> Value:
+        element = arithmetic.memory_type(node.dtype)
+        address = self._address(node, point)
+        if (axis := self._transposing_axis(node, address, point)) is None:
+            return arithmetic.from_memory(
+                self.frame.fn, memory.load(self.frame, address, element, point.lanes), node.dtype
+            )
+        number, count, position = point.copies[axis]
+        quad = [
+            point.at(axis, Copy(n, count, position + n - number))
+            for n in range(number & -4, (number & -4) + 4)
+        ]
+        vectors = memory.load_transposed(self.frame, self._address(node, quad[0]), element, point.lanes)
+        self._values.update(
+            {self._key(node, member): vector for member, vector in zip(quad, vectors, strict=True)}
+        )
+        return vectors[number % 4]
+
+    def _transposing_axis(self, node: Load, address: Address, point: Point) -> Axis | None:
+        """An unrolled axis along which a load that would be a gather is contiguous for four copies."""
+        at = point.lanes
+        if node.children or node.dtype.bytes != 4 or not at.active or at.predicate is not None:
+            return None
+        if memory.stride_of(address.offset, at.axis) in (0, 1):
+            return None
+        for axis, copy in point.copies.items():
+            if copy.number | 3 < copy.count and at.axis not in symbolic.symbols_of(copy.position):
+                places = [
+                    point.at(axis, copy._replace(position=copy.position + n - copy.number % 4))
+                    for n in range(4)
+                ]
+                offsets = [place.place(self.analysis.offsets[node]) for place in places]
+                if all(offset - offsets[0] == n for n, offset in enumerate(offsets)):
+                    return axis
+        return None
+
+    def _address(self, node: Load, point: Point) -> Address:
+        fn, computed = self.frame.fn, None
+        for position, index in enumerate(node.indices):
+            if isinstance(index, Expr):
+                stride = self.frame.dim(symbolic.product(node.buffer.shape[position + 1 :]))
+                term = fn.binary("mul", *lanes.widened(fn, [self.value(index, point), stride]))
+                computed = (
+                    term if computed is None else fn.binary("add", *lanes.widened(fn, [computed, term]))
+                )
+        return Address(node.buffer, point.place(self.analysis.offsets[node]), computed)

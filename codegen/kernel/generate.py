@@ -1,0 +1,86 @@
+"""A scheduled kernel as an LLVM module with one entry point, `i32 symbol(ptr context, ptr arguments)`.
+
+The arguments are 8-byte slots: the inputs' and outputs' addresses, the values of the kernel's
+symbols, and the address of its scratch memory.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tracetune.codegen.kernel.frame import Frame
+from tracetune.codegen.kernel.scratch import ScratchPlan, plan_scratch
+from tracetune.codegen.kernel.statements import StatementEmitter
+from tracetune.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Value, i64
+from tracetune.ir import symbolic
+from tracetune.ir.symbolic import Dim
+from tracetune.schedules.lower import lower
+from tracetune.schedules.schedule import Schedule
+
+# Raise it when the same trace gives code of another speed: recorded costs then count as stale.
+GENERATOR_VERSION = 1
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """It needs `scratch + threads * thread_scratch` bytes. A status of `n` means `errors[n - 1]`."""
+
+    symbol: str
+    llvm_ir: str
+    scratch: Dim
+    thread_scratch: Dim
+    errors: tuple[str, ...]
+
+
+def generate_kernel(
+    symbol: str, general: Schedule, variants: Mapping[tuple[int, ...], Schedule] = {}
+) -> KernelCode:
+    """`variants` are schedules of the kernel specialised to some sizes. `general` serves all others."""
+    module = ModuleBuilder(general.target)
+    errors: list[str] = []
+    kernel = general.kernel
+    buffers = len(kernel.inputs) + len(kernel.outputs)
+    scratch_slot = buffers + len(kernel.symbols)
+    if () in variants:
+        general, variants = variants[()], {}
+
+    def define(name: str, schedule: Schedule, exported: bool) -> ScratchPlan:
+        fn = module.function(name, "i32", ["ptr", "ptr"], exported)
+        own = schedule.kernel
+        frame = Frame(fn, errors)
+        frame.values = {buffer: _argument(fn, "ptr", n) for n, buffer in enumerate(own.inputs + own.outputs)}
+        frame.values.update({size: _argument(fn, "i64", n) for n, size in enumerate(own.symbols, buffers)})
+        body = lower(schedule).body
+        plan = plan_scratch(body)
+        StatementEmitter(frame, plan, _argument(fn, "ptr", scratch_slot), fn.params[0]).body(body)
+        frame.finish()
+        return plan
+
+    plans = [define(f"{symbol}.general" if variants else symbol, general, not variants)]
+    if variants:
+        entry = module.function(symbol, "i32", ["ptr", "ptr"])
+        for number, (sizes, schedule) in enumerate(variants.items()):
+            plans.append(define(f"{symbol}.{number}", schedule, exported=False))
+            equal = [
+                entry.compare("icmp eq", _argument(entry, "i64", n), i64(size))
+                for n, size in enumerate(sizes, buffers)
+            ]
+            match, other = entry.fresh("b"), entry.fresh("b")
+            entry.jump_if(functools.reduce(functools.partial(entry.binary, "and"), equal), match, other)
+            entry.start(match)
+            entry.line(f"ret {entry.call('i32', f'@{symbol}.{number}', *entry.params)}")
+            entry.start(other)
+        entry.line(f"ret {entry.call('i32', f'@{symbol}.general', *entry.params)}")
+    return KernelCode(
+        symbol,
+        str(module),
+        symbolic.maximum(*(plan.shared for plan in plans)),
+        symbolic.maximum(*(plan.per_thread for plan in plans)),
+        tuple(errors),
+    )
+
+
+def _argument(fn: FunctionBuilder, type: str, slot: int) -> Value:
+    return fn.load(type, fn.offset(fn.params[1], i64(8 * slot)))

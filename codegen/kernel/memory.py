@@ -1,0 +1,148 @@
+"""Loads and stores of one vector, in the cheapest form that its addresses allow."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tracetune.codegen.kernel import lanes
+from tracetune.codegen.kernel.frame import Frame, narrowest
+from tracetune.codegen.llvm.builder import Value, i32, i64
+from tracetune.ir import symbolic
+from tracetune.ir.loop.expr import Buffer
+from tracetune.ir.symbolic import Axis, Dim
+
+_MAX_SHUFFLED_STRIDE = 3
+
+
+class Lanes(NamedTuple):
+    """Which lanes of an access count.
+
+    `tail` masks the end of a loop, so its first lane is always on; `active` is its number of lanes
+    if that is a constant. `predicate` is any further condition, a scalar or a vector.
+    """
+
+    axis: Axis | None = None
+    width: int = 0
+    active: int | None = None
+    tail: Value | None = None
+    predicate: Value | None = None
+
+
+class Address(NamedTuple):
+    """An element `offset` into a buffer, plus a part that depends on data."""
+
+    buffer: Buffer
+    offset: Dim
+    computed: Value | None = None
+
+
+def stride_of(offset: Dim, axis: Axis | None) -> Dim | None:
+    """How far apart the elements for successive values of `axis` are, if evenly."""
+    parts = symbolic.linear(offset, axis) if axis else (0, offset)
+    return parts[0] if parts else None
+
+
+def load(frame: Frame, address: Address, element: str, at: Lanes, per_lane: int = 1) -> Value:
+    """`element` holds `per_lane` adjacent elements of the buffer. Lanes that are off touch no memory."""
+    fn, align = frame.fn, address.buffer.dtype.bytes
+    stride = _lane_stride(address, at)
+    if stride == 0:
+        return fn.load(element, _scalar_pointer(frame, address, at), align)
+    type, mask = lanes.vector_type(element, at.width), _mask(frame, at)
+    if stride == per_lane:
+        first = _first_pointer(frame, address, at)
+        return (
+            fn.load(type, first, align) if mask is None else _masked(frame, "load", type, first, mask, align)
+        )
+    shuffled = per_lane == 1 and isinstance(stride, int) and 1 < stride <= _MAX_SHUFFLED_STRIDE
+    if shuffled and isinstance(stride, int) and at.active and at.predicate is None:
+        span = at.width * (1 << (stride - 1).bit_length())
+        needed = lanes.first_lanes((at.active - 1) * stride + 1, span)
+        wide = _masked(
+            frame, "load", lanes.vector_type(element, span), _first_pointer(frame, address, at), needed, align
+        )
+        return lanes.shuffle(fn, wide, None, range(0, at.width * stride, stride))
+    pointers = _lane_pointers(frame, address, at)
+    return _masked(frame, "gather", type, pointers, mask or lanes.first_lanes(at.width, at.width), align)
+
+
+def load_transposed(frame: Frame, address: Address, element: str, at: Lanes) -> list[Value]:
+    """The vectors at `address` and at the three elements after it, for lanes that lie far apart."""
+    assert at.axis is not None and at.active
+    rows = [
+        frame.fn.load(f"<4 x {element}>", pointer(frame, address.buffer, offset), address.buffer.dtype.bytes)
+        for offset in (symbolic.substitute(address.offset, {at.axis: lane}) for lane in range(at.active))
+    ]
+    return lanes.transpose_quads(frame.fn, rows + rows[:1] * (at.width - at.active))
+
+
+def store(frame: Frame, address: Address, value: Value, at: Lanes) -> None:
+    fn, align = frame.fn, address.buffer.dtype.bytes
+    if not at.width:
+        return fn.store(value, _scalar_pointer(frame, address, at), align)
+    value, mask = lanes.splat(fn, value, at.width), _mask(frame, at)
+    if _lane_stride(address, at) != 1:
+        kind, target = "scatter", _lane_pointers(frame, address, at)
+    elif mask is not None:
+        kind, target = "store", _first_pointer(frame, address, at)
+    else:
+        return fn.store(value, _first_pointer(frame, address, at), align)
+    name = f"@llvm.masked.{kind}.{lanes.suffix(value.type)}.{lanes.suffix(target.type)}"
+    fn.call("void", name, value, target, i32(align), mask or lanes.first_lanes(at.width, at.width))
+
+
+def prefetch(frame: Frame, buffer: Buffer, byte: Dim) -> None:
+    read, to_level_two, data = i32(0), i32(2), i32(1)
+    frame.fn.call("void", "@llvm.prefetch.p0", pointer(frame, buffer, byte, "i8"), read, to_level_two, data)
+
+
+def pointer(frame: Frame, buffer: Buffer, offset: Dim, element: str | None = None) -> Value:
+    """The constant part is added last, so that a tile's accesses share one base register."""
+    element = element or f"i{buffer.dtype.bits}"
+    constant = symbolic.terms_of(offset).get((), 0)
+    base = frame.fn.offset(frame.values[buffer], frame.dim(offset - constant), element)
+    return frame.fn.offset(base, i64(constant), element)
+
+
+def _lane_stride(address: Address, at: Lanes) -> Dim | None:
+    scattered = address.computed is not None and lanes.lanes_of(address.computed)
+    return None if scattered else stride_of(address.offset, at.axis)
+
+
+def _mask(frame: Frame, at: Lanes) -> Value | None:
+    mask = lanes.both(frame.fn, at.tail, at.predicate)
+    return mask and lanes.splat(frame.fn, mask, at.width)
+
+
+def _first_pointer(frame: Frame, address: Address, at: Lanes) -> Value:
+    buffer, offset, computed = address
+    first = pointer(frame, buffer, symbolic.substitute(offset, {at.axis: 0}) if at.axis else offset)
+    return first if computed is None else frame.fn.offset(first, computed, f"i{buffer.dtype.bits}")
+
+
+def _scalar_pointer(frame: Frame, address: Address, at: Lanes) -> Value:
+    first = _first_pointer(frame, address, at)
+    if (
+        at.predicate is None
+        or (mask := _mask(frame, at) if lanes.lanes_of(at.predicate) else at.predicate) is None
+    ):
+        return first
+    return frame.fn.select(lanes.any_lane(frame.fn, mask), first, frame.nowhere)
+
+
+def _lane_pointers(frame: Frame, address: Address, at: Lanes) -> Value:
+    fn = frame.fn
+    buffer, offset, computed = address
+    terms = symbolic.terms_of(offset).items()
+    varying = symbolic.from_terms({m: c for m, c in terms if at.axis in symbolic.symbols_of(*m)})
+    if computed is None:
+        index = frame.dim(varying, narrowest(varying))
+    else:
+        index = fn.binary("add", *lanes.widened(fn, [frame.dim(varying), computed]))
+    base, index = pointer(frame, buffer, offset - varying), lanes.splat(fn, index, at.width)
+    return fn.pure(f"<{at.width} x ptr>", f"getelementptr i{buffer.dtype.bits}, {base}, {index}")
+
+
+def _masked(frame: Frame, kind: str, type: str, source: Value, mask: Value, align: int) -> Value:
+    name = f"@llvm.masked.{kind}.{lanes.suffix(type)}.{lanes.suffix(source.type)}"
+    return frame.fn.call(type, name, source, i32(align), mask, Value(type, "zeroinitializer"))

@@ -1,0 +1,44 @@
+"""Where a kernel's intermediate buffers lie in its scratch memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tracetune.ir import symbolic
+from tracetune.ir.loop import stmt
+from tracetune.ir.loop.expr import Buffer
+from tracetune.ir.symbolic import Dim
+
+_ALIGNMENT = 64
+_THREAD_GAP = 4096  # so that one core's prefetcher leaves the next core's lines alone
+
+
+@dataclass
+class ScratchPlan:
+    """`shared` bytes, then `per_thread` bytes for each thread. Offsets count from a buffer's own area."""
+
+    shared: Dim = 0
+    per_thread: Dim = 0
+    offsets: dict[Buffer, Dim] = field(default_factory=dict)
+
+
+def plan_scratch(body: stmt.Body) -> ScratchPlan:
+    plan = ScratchPlan()
+    private = {
+        inner
+        for loop in stmt.walk(body)
+        if isinstance(loop, stmt.For) and loop.kind is stmt.LoopKind.PARALLEL
+        for inner in stmt.walk(loop.body)
+    }
+    for statement in stmt.walk(body):
+        if isinstance(statement, stmt.Allocate):
+            buffer = statement.buffer
+            elements = symbolic.product(symbolic.maximum(extent, 0) for extent in buffer.shape)
+            size = symbolic.ceil_div(elements * buffer.dtype.bytes, _ALIGNMENT) * _ALIGNMENT
+            if statement in private:
+                plan.offsets[buffer], plan.per_thread = plan.per_thread, plan.per_thread + size
+            else:
+                plan.offsets[buffer], plan.shared = plan.shared, plan.shared + size
+    if plan.per_thread != 0:
+        plan.per_thread += _THREAD_GAP
+    return plan

@@ -1,0 +1,109 @@
+"""Loops, branches and allocations of a lowered kernel, and the tasks of its parallel loops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tracetune.codegen.kernel import versions
+from tracetune.codegen.kernel.expressions import Analysis, Evaluation, Point, expanded
+from tracetune.codegen.kernel.frame import Frame
+from tracetune.codegen.kernel.scratch import ScratchPlan
+from tracetune.codegen.kernel.tiles import emit_tile
+from tracetune.codegen.llvm.builder import Value, Values, i64
+from tracetune.ir import symbolic
+from tracetune.ir.loop import stmt
+from tracetune.ir.loop.expr import Expr
+from tracetune.ir.loop.stmt import LoopKind
+from tracetune.schedules.lowering.tile import Tile
+
+_SLOT = 8
+
+
+class StatementEmitter:
+    """`scratch` is the kernel's scratch memory or, in a task, its thread's. Tasks have no `context`."""
+
+    def __init__(self, frame: Frame, plan: ScratchPlan, scratch: Value, context: Value | None) -> None:
+        self.frame, self.fn = frame, frame.fn
+        self.plan = plan
+        self.scratch = scratch
+        self.context = context
+
+    def body(self, body: stmt.Body) -> None:
+        for statement in body:
+            self._statement(statement)
+
+    def _statement(self, statement: stmt.Stmt) -> None:
+        frame, fn = self.frame, self.fn
+        match statement:
+            case Tile():
+                emit_tile(frame, statement, fn.module.target)
+            case stmt.Store(target, value):
+                emit_tile(frame, Tile((target,), (value,)), fn.module.target)
+            case stmt.For(kind=LoopKind.PARALLEL) if self.context is not None:
+                self._parallel(statement, self.context)
+            case stmt.For(axis, inner, LoopKind.UNROLLED):
+                for number in range(versions.capacity(axis)):
+                    runs = fn.compare("icmp slt", i64(number), frame.dim(axis.extent))
+                    fn.branch(runs, lambda n=number: self._with(axis, i64(n), inner))  # type: ignore[misc]
+            case stmt.For(axis):
+                self._loop(statement, i64(0), frame.dim(axis.extent), symbolic.at_most(1, axis.extent))
+            case stmt.While(condition, inner):
+                head, again, done = (fn.fresh("b") for _ in range(3))
+                fn.jump(head)
+                fn.start(head)
+                fn.jump_if(self._value(condition), again, done)
+                fn.start(again)
+                with fn.scope():
+                    self.body(inner)
+                fn.jump(head)
+                fn.start(done)
+            case stmt.If(condition, inner, otherwise):
+                fn.branch(self._value(condition), lambda: self.body(inner), lambda: self.body(otherwise))
+            case stmt.Let(symbol, value, inner):
+                with fn.scope():
+                    self._with(symbol, self._value(value), inner)
+            case stmt.Allocate(buffer, inner):
+                self._with(buffer, fn.offset(self.scratch, frame.dim(self.plan.offsets[buffer])), inner)
+
+    def _with(self, name: Any, value: Value, body: stmt.Body) -> None:
+        visible = self.frame.values
+        self.frame.values = {**visible, name: value}
+        self.body(body)
+        self.frame.values = visible
+
+    def _value(self, node: Expr) -> Value:
+        (node,) = expanded([node])
+        return Evaluation(self.frame, Analysis([node])).value(node, Point())
+
+    def _loop(self, loop: stmt.For, begin: Value, end: Value, never_empty: bool) -> None:
+        def body(index: Value, _: Values) -> None:
+            self._with(loop.axis, index, loop.body)
+
+        self.fn.loop(begin, end, body, never_empty=never_empty)
+
+    def _parallel(self, loop: stmt.For, context: Value) -> None:
+        frame, fn = self.frame, self.fn
+        thread_areas = fn.offset(self.scratch, frame.dim(self.plan.shared))
+        captured = [thread_areas, *frame.values.values()]
+        closure = fn.alloca(_SLOT * len(captured), 64)
+        for slot, value in enumerate(captured):
+            fn.store(value, fn.offset(closure, i64(_SLOT * slot)))
+
+        task = fn.module.function(
+            fn.fresh(f"{fn.name}.task"), "i32", ["ptr", "i64", "i64", "i64"], exported=False
+        )
+        received, begin, end, thread = task.params
+        areas, *values = (
+            task.load(v.type, task.offset(received, i64(_SLOT * n))) for n, v in enumerate(captured)
+        )
+        inside = Frame(task, frame.errors, dict(zip(frame.values, values, strict=True)))
+        own_area = task.offset(areas, task.binary("mul", thread, inside.dim(self.plan.per_thread)))
+        StatementEmitter(inside, self.plan, own_area, None)._loop(loop, begin, end, never_empty=False)
+        inside.finish()
+
+        count = frame.dim(symbolic.maximum(loop.axis.extent, 0))
+        frame.report(
+            fn.call(
+                "i32", fn.load("ptr", context).text, context, Value("ptr", f"@{task.name}"), closure, count
+            )
+        )

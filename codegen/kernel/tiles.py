@@ -1,0 +1,218 @@
+"""Code for a register tile: its results stay in SSA values for the whole of its reduction loops."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tracetune.base.target import Target
+from tracetune.codegen.kernel import arithmetic, lanes, memory, versions
+from tracetune.codegen.kernel.expressions import Analysis, Evaluation, Point, expanded
+from tracetune.codegen.kernel.frame import Frame
+from tracetune.codegen.kernel.memory import Lanes
+from tracetune.codegen.llvm.builder import Value, Values, i64
+from tracetune.ir import symbolic
+from tracetune.ir.loop import expr
+from tracetune.ir.loop.expr import Expr, Load
+from tracetune.ir.loop.stmt import LoopKind
+from tracetune.ir.symbolic import Axis, Compound, Dim
+from tracetune.schedules.lowering.tile import Tile, TileLoop
+
+_NAME = re.compile(r"%\w+")
+
+
+def emit_tile(frame: Frame, tile: Tile, target: Target) -> None:
+    visible = frame.values
+    frame.values = dict(visible)
+    _TileEmitter(frame, tile, target).spatial(tile.spatial, [Point()])
+    frame.values = visible
+
+
+class _TileEmitter:
+    def __init__(self, frame: Frame, tile: Tile, target: Target) -> None:
+        self.frame, self.fn = frame, frame.fn
+        roots = expanded(tile.values + tile.operands + tile.targets)
+        values, operands = len(tile.values), len(tile.values) + len(tile.operands)
+        targets = tuple(node for node in roots[operands:] if isinstance(node, Load))
+        self.tile = tile = replace(
+            tile, values=roots[:values], operands=roots[values:operands], targets=targets
+        )
+        loops = tile.spatial + tile.reduction
+        self.combiner = expanded(tile.reducer.results) if tile.reducer else ()
+        conditions = filter(None, (tile.mask, tile.term_mask, tile.resume))
+        self.analysis = Analysis([*roots, *self.combiner, *conditions], [loop.axis for loop in loops])
+        self.vector = Lanes()
+        if vectorized := [loop for loop in loops if loop.kind is LoopKind.VECTORIZED]:
+            width = tile.intrinsic.lanes if tile.intrinsic else max(target.lanes(t.dtype) for t in targets)
+            self.vector = Lanes(lane := Axis("lane", width), width)
+            frame.values[lane] = lanes.literal_vector("i64", range(width))
+        # A vectorised reduction keeps one partial result for each of its vectors.
+        self.across = next((loop for loop in vectorized if loop in tile.reduction), None)
+        self.partials = (
+            max(1, -(-versions.capacity(self.across.axis) // self.vector.width)) if self.across else 1
+        )
+        self._hoist(
+            [*expr.dims_in(*roots), *(fetch.offset for fetch in tile.fetches)], {loop.axis for loop in loops}
+        )
+
+    def _hoist(self, dims: Sequence[Dim], inner: set[Axis]) -> None:
+        """LLVM does not move a division out of a loop by itself."""
+        for atom in (atom for dim in dims for term in symbolic.terms_of(dim) for atom in term):
+            if isinstance(atom, Compound) and atom.symbols.isdisjoint(inner):
+                self.frame.dim(atom)
+
+    def _lanes_of(self, loop: TileLoop) -> Lanes | None:
+        return self.vector if loop.kind is LoopKind.VECTORIZED else None
+
+    def spatial(self, loops: Sequence[TileLoop], points: list[Point]) -> Values:
+        if not loops:
+            return self._finish(points)
+
+        def emit(copies: versions.Copies, _: Values) -> Values:
+            return self.spatial(loops[1:], [p.at(loops[0].axis, *copy) for p in points for copy in copies])
+
+        return versions.cover(self.frame, loops[0].axis, self._lanes_of(loops[0]), emit)
+
+    def _finish(self, points: list[Point]) -> Values:
+        tile, fn = self.tile, self.fn
+        code = Evaluation(self.frame, self.analysis)
+        if tile.mask is not None:
+            points = [point.under(self.frame, code.value(tile.mask, point)) for point in points]
+        if tile.reducer is None:
+            # Computing several points before storing any gives the processor independent work.
+            results = [[code.value(value, point) for value in tile.values] for point in points]
+        else:
+            identities = [arithmetic.constant(c.value, c.dtype) for c in tile.reducer.identities]
+            start = [lanes.splat(fn, value, self.vector.width) for value in identities]
+            flat = self._reduce(tile.reduction, points, [Point()], start * (len(points) * self.partials))
+            results = self._chunks(flat, len(start))
+            if self.across:
+                results = [self._across_lanes(parts) for parts in self._chunks(results, self.partials)]
+            if tile.resume is not None:
+                before = [value for result in results for value in result]
+                resumed = fn.branch(
+                    code.value(tile.resume, Point()), lambda: self._resume(points, results), lambda: before
+                )
+                results = self._chunks(resumed, len(start))
+        for point, result in zip(points, results, strict=True):
+            for target, value in zip(tile.targets, result, strict=True):
+                code.store(target, value, point)
+        return ()
+
+    def _resume(self, points: list[Point], results: Sequence[Values]) -> Values:
+        code = Evaluation(self.frame, self.analysis)
+        return [
+            value
+            for point, result in zip(points, results, strict=True)
+            for value in self._combine([code.value(target, point) for target in self.tile.targets], result)
+        ]
+
+    def _reduce(
+        self, loops: Sequence[TileLoop], points: list[Point], terms: list[Point], sums: Values
+    ) -> Values:
+        """`terms` holds the copies of the unrolled reduction loops outside `loops`."""
+        if not loops:
+            return self._accumulate(points, terms, sums, by_intrinsic=not self.tile.group)
+        loop, inner = loops[0], loops[1:]
+        extent = loop.axis.extent
+        if len(terms) > 1 and not symbolic.symbols_of(extent).isdisjoint(terms[0].copies):
+            for term in terms:
+                sums = self._reduce(loops, points, [term], sums)
+            return sums
+        extent = terms[0].place(extent) if terms else 0
+
+        def serially() -> Values:
+            def step(index: Value, current: Values) -> Values:
+                self.frame.values[loop.axis] = index
+                for fetch in self.tile.fetches if loop is self.tile.fetching_loop else ():
+                    memory.prefetch(self.frame, fetch.buffer, fetch.offset)
+                if loop is self.tile.group:
+                    return self._accumulate(points, terms, current, by_intrinsic=False)
+                return self._reduce(inner, points, terms, current)
+
+            return self.fn.loop(i64(0), self.frame.dim(extent), step, sums, symbolic.at_most(1, extent))
+
+        if self.tile.intrinsic and loop is self.tile.group:
+            if self.tile.term_mask is not None and loop.axis in self.analysis.axes[self.tile.term_mask]:
+                return serially()
+            if extent == self.tile.intrinsic.group:
+                return self._accumulate(points, terms, sums, by_intrinsic=True)
+            whole = self.fn.compare("icmp eq", self.frame.dim(extent), i64(self.tile.intrinsic.group))
+            return self.fn.branch(whole, lambda: self._accumulate(points, terms, sums, True), serially)
+        if loop.kind is LoopKind.SERIAL:
+            return serially()
+
+        def emit(copies: versions.Copies, current: Values) -> Values:
+            return self._reduce(
+                inner, points, [t.at(loop.axis, *copy) for t in terms for copy in copies], current
+            )
+
+        placed = Axis(loop.axis.name, extent)
+        return versions.cover(self.frame, placed, self._lanes_of(loop), emit, sums, halving=False)
+
+    def _accumulate(
+        self, points: list[Point], terms: list[Point], sums: Values, by_intrinsic: bool
+    ) -> Values:
+        tile, fn = self.tile, self.fn
+        code = Evaluation(self.frame, self.analysis)
+        slots = self._chunks(sums, len(tile.values))
+        for term in terms:
+            partial = term.copies[self.across.axis].number if self.across else 0
+            for number, point in enumerate(points):
+                at = term.lanes._replace(predicate=point.lanes.predicate) if self.across else point.lanes
+                here = Point({**point.copies, **term.copies}, at)
+                counts = code.value(tile.term_mask, here) if tile.term_mask is not None else None
+                here = here.under(self.frame, counts)
+                old = slots[slot := number * self.partials + partial]
+                if by_intrinsic and tile.intrinsic:
+                    new: Values = [self._intrinsic(code, here, old[0])]
+                else:
+                    new = self._combine(old, [code.value(value, here) for value in tile.values])
+                if counts := lanes.both(fn, counts, at.tail if self.across else None):
+                    new = [
+                        fn.select(*lanes.widened(fn, [counts, a, b])) for a, b in zip(new, old, strict=True)
+                    ]
+                slots[slot] = new
+        return [value for slot_values in slots for value in slot_values]
+
+    def _intrinsic(self, code: Evaluation, point: Point, accumulator: Value) -> Value:
+        intrinsic, group = self.tile.intrinsic, self.tile.group
+        assert intrinsic is not None
+        names = {"%acc": accumulator.text}
+        for parameter, operand in zip(intrinsic.description.inputs, self.tile.operands, strict=True):
+            assert isinstance(operand, Load)
+            if group and group.axis in self.analysis.axes[operand]:
+                value = code.grouped(operand, point, group.axis, intrinsic.group)
+            else:
+                value = code.value(operand, point)
+            names[f"%{parameter.name}"] = lanes.splat(self.fn, value, intrinsic.lanes).text
+        result = accumulator
+        for name, instruction in intrinsic.code:
+            result = self.fn.pure(accumulator.type, _NAME.sub(lambda found: names[found[0]], instruction))
+            names[name] = result.text
+        return result
+
+    def _combine(self, left: Values, right: Values) -> Values:
+        reducer = self.tile.reducer
+        assert reducer is not None
+        given: dict[Expr, Value] = dict(zip(reducer.left + reducer.right, [*left, *right], strict=True))
+        code = Evaluation(self.frame, self.analysis, given)
+        width = max(map(lanes.lanes_of, given.values()))
+        return [lanes.splat(self.fn, code.value(result, Point()), width) for result in self.combiner]
+
+    def _across_lanes(self, partials: list[Values]) -> Values:
+        while len(partials) > 1:
+            partials = [*partials[2:], self._combine(partials[0], partials[1])]
+        values, width = partials[0], self.vector.width
+        while width := width // 2:
+            halves = (range(width), range(width, 2 * width))
+            values = self._combine(
+                *([lanes.shuffle(self.fn, v, None, half) for v in values] for half in halves)
+            )
+        return [lanes.extract(self.fn, value, 0) for value in values]
+
+    @staticmethod
+    def _chunks(items: Sequence[Any], size: int) -> list[Any]:
+        return [items[start : start + size] for start in range(0, len(items), size)]

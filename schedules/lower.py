@@ -1,0 +1,313 @@
+"""The one lowering, from a schedule's records to explicit loops around register tiles."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tracetune.base.dtypes import DType
+from tracetune.ir import symbolic
+from tracetune.ir.loop import expr, stmt
+from tracetune.ir.loop.expr import Buffer, Expr, Load
+from tracetune.ir.loop.kernel import Kernel, LoopStage, Stage
+from tracetune.ir.loop.stmt import Allocate, Body, For, If, Let, LoopKind
+from tracetune.ir.symbolic import Axis, Dim, Symbol
+from tracetune.schedules.lowering.nest import Nest
+from tracetune.schedules.lowering.regions import Range, region_read
+from tracetune.schedules.lowering.tile import Fetch, Tile, TileLoop
+from tracetune.schedules.primitives.placement import one_to_one_read
+from tracetune.schedules.primitives.tensorize import match_operands
+from tracetune.schedules.records import Block, Layout, Loop, Prefetch
+from tracetune.schedules.state import ScheduleState
+
+CACHE_LINE = 64
+MAX_FETCHES = 4  # in one step of a reduction
+
+
+@dataclass(frozen=True)
+class LoweredKernel:
+    kernel: Kernel
+    body: Body
+
+    def __str__(self) -> str:
+        from tracetune.schedules.lowering.printer import show_lowered
+
+        return show_lowered(self.kernel, self.body)
+
+
+def lower(schedule: ScheduleState) -> LoweredKernel:
+    return LoweredKernel(schedule.kernel, _Lowering(schedule).kernel_body())
+
+
+class _Storage(NamedTuple):
+    """Where the part of a buffer from `starts` on is kept."""
+
+    buffer: Buffer
+    starts: tuple[Dim, ...]
+    layout: Layout
+
+    def at(self, indices: Sequence[Dim | Expr]) -> Load:
+        local = [
+            index if start == 0 else index - start for index, start in zip(indices, self.starts, strict=True)
+        ]
+        sizes = dict(self.layout.blocks)
+        outer = (local[dim] // sizes[dim] if dim in sizes else local[dim] for dim in self.layout.order)
+        return self.buffer[*outer, *(local[dim] % size for dim, size in sizes.items())]
+
+
+class _Entered(NamedTuple):
+    """A loop around the current position, with the axis that counts it unless it runs just once."""
+
+    loop: Loop
+    axis: Axis | None
+    nominal: Dim
+
+
+class _Lowering:
+    def __init__(self, schedule: ScheduleState) -> None:
+        self.schedule = schedule
+        self.sites = schedule.sites()
+        self.storage: dict[Buffer, _Storage] = {}
+        self.path: list[_Entered] = []
+        self.spans: dict[tuple[Block, Prefetch], tuple[Dim, Dim]] = {}
+
+    def kernel_body(self) -> Body:
+        roots = [block for block in self.schedule.blocks if block.site is None]
+        whole = {block: _whole_domain(block) for block in roots}
+        stored = [b for b in self.schedule.blocks if (b.site is None or b.trails) and not self._drained_at(b)]
+        allocated = [buffer for block in stored for buffer in self._allocate(block, None)]
+        return _allocating(allocated, [s for block in roots for s in self._block(block, whole[block])])
+
+    def _drained_at(self, block: Block) -> Loop | None:
+        """The block's own loop in which all its consumers trail, so that it need keep only one tile."""
+        sites = {consumer.site if consumer.trails else None for consumer in self.schedule.consumers(block)}
+        site = sites.pop() if len(sites) == 1 else None
+        if site is None or site.block is not block or self.schedule.writes_output(block):
+            return None
+        early = block.initialized_at and block.loops.index(block.initialized_at) <= block.loops.index(site)
+        return None if early else site
+
+    def _allocate(self, block: Block, region: Sequence[Range] | None) -> list[Buffer]:
+        made = []
+        for output in block.stage.outputs:
+            if output not in self.schedule.kernel.outputs:
+                ranges = region[: output.rank] if region else [Range(0, extent) for extent in output.shape]
+                layout = self.schedule.layouts.get(output, Layout(tuple(range(output.rank))))
+                made.append(replace(output, shape=layout.shape([r.size for r in ranges])))
+                self.storage[output] = _Storage(made[-1], tuple(r.start for r in ranges), layout)
+        return made
+
+    def _stored(self, roots: Iterable[Expr]) -> tuple[Expr, ...]:
+        def rule(node: Expr) -> Expr:
+            if isinstance(node, Load) and node.buffer in self.storage:
+                return self.storage[node.buffer].at(node.indices)
+            return node
+
+        return expr.rewrite(roots, rule)
+
+    def _block(self, block: Block, domain: Sequence[Range]) -> Body:
+        if isinstance(block.stage, LoopStage):
+            return stmt.map_exprs(block.stage.body, self._stored)
+        start = block.tile_start(self.sites)
+        if block.initialized_at is not None:
+            start = max(start, block.loops.index(block.initialized_at))
+        return self._loops(Nest(block, domain), block.loops[:start], block.loops[start:])
+
+    def _loops(self, nest: Nest, outer: list[Loop], inner: list[Loop], initializing: bool = False) -> Body:
+        """The loops `outer`, around the tile of the loops `inner`."""
+        block = nest.block
+        upcoming = (outer + inner)[:1]
+        before: Body = ()
+        if not initializing and upcoming == [block.initialized_at]:
+            before = self._initialize(nest, outer, inner)
+        elif outer and outer[0].reduces and not block.initialized_at and not self._reducing(nest):
+            terms = symbolic.product(axis.size for axis in nest.domain[len(_stage(block).axes) :])
+            if not symbolic.at_most(1, terms):
+                before = (If(expr.apply("eq", expr.Index(terms), 0), self._initialize(nest, outer, inner)),)
+        if not outer:
+            return (*before, self._tile(nest, inner, initializing))
+
+        loop = outer[0]
+        extent = symbolic.minimum(*nest.bounds(loop))
+        axis = None if extent == 1 else Axis(loop.name, extent)
+
+        def inside() -> Body:
+            def rest() -> Body:
+                return self._loops(nest, outer[1:], inner, initializing)
+
+            return rest() if initializing else self._with_guests(nest, loop, rest)
+
+        self.path.append(_Entered(loop, axis, nest.nominal(loop)))
+        body = self._settle(nest, nest.enter(loop, axis or 0), inside)
+        self.path.pop()
+        if axis is None:
+            return before + body
+        nested = loop.kind is LoopKind.PARALLEL and any(
+            e.axis and e.loop.kind is loop.kind for e in self.path
+        )
+        return (*before, For(axis, body, LoopKind.SERIAL if nested else loop.kind))
+
+    def _initialize(self, nest: Nest, outer: list[Loop], inner: list[Loop]) -> Body:
+        outer, inner = ([loop for loop in loops if not loop.reduces] for loops in (outer, inner))
+        return self._loops(nest.fork(), outer, inner, initializing=True)
+
+    def _reducing(self, nest: Nest) -> bool:
+        return any(loop.reduces for loop in nest.values)
+
+    def _settle(self, nest: Nest, parts: list[tuple[Loop, Dim]], inside: Callable[[], Body]) -> Body:
+        """Names the parts of a fused loop, and skips those of its iterations that fall in a tail."""
+        if not parts:
+            return inside()
+        (part, value), *others = parts
+        named = value if isinstance(value, (int, Symbol)) else Axis(part.name, nest.nominal(part))
+        others += nest.enter(part, named)
+        in_range = _all_below(nest.overruns(part))
+        body = self._settle(nest, others, inside)
+        body = body if in_range is None else (If(in_range, body),)
+        return (
+            (Let(named, expr.Index(value), body),) if isinstance(named, Axis) and named is not value else body
+        )
+
+    def _with_guests(self, nest: Nest, loop: Loop, rest: Callable[[], Body]) -> Body:
+        """`rest`, after the blocks that are computed at `loop` and before those that trail in it."""
+        blocks = self.schedule.blocks
+        guests = [block for block in blocks if block.site is loop]
+        prefetches = [(b, p) for b in blocks for p in b.prefetches if p.loop is loop]
+        if not guests and not prefetches:
+            return rest()
+
+        @functools.cache
+        def covered(block: Block) -> list[Range]:
+            """What each axis of a block inside `loop` covers during one iteration."""
+            if block is loop.block:
+                return nest.ranges()
+            stage = _stage(block)
+            if block.trails:
+                assert block.site is not None
+                same = one_to_one_read(_stage(block.site.block), stage) or ()
+                spatial = [covered(block.site.block)[same.index(n)] for n in range(len(same))]
+            else:
+                readers = [(_stage(other), covered(other)) for other in self.schedule.consumers(block)]
+                spatial = region_read(readers, stage.outputs)
+            return spatial + _whole_domain(block)[len(spatial) :]
+
+        for block, prefetch in prefetches:
+            region = region_read([(_stage(block), covered(block))], [prefetch.buffer])
+            first = symbolic.flat_index((r.start for r in region), prefetch.buffer.shape)
+            length = symbolic.flat_index((r.size - 1 for r in region), prefetch.buffer.shape) + 1
+            self.spans[block, prefetch] = first + length, length
+        domains = {block: covered(block) for block in guests}
+        owners = [b for b in guests if not b.trails] + [loop.block] * (self._drained_at(loop.block) is loop)
+        allocated = [buffer for block in owners for buffer in self._allocate(block, covered(block))]
+        body = [s for block in guests if not block.trails for s in self._block(block, domains[block])]
+        body += rest()
+        body += [s for block in guests if block.trails for s in self._block(block, domains[block])]
+        return _allocating(allocated, body)
+
+    def _tile(self, nest: Nest, loops: list[Loop], initializing: bool) -> Tile:
+        block, stage = nest.block, _stage(nest.block)
+        earlier = symbolic.total(
+            nest.values[loop] for loop in block.loops if loop.reduces and loop in nest.values
+        )
+        tiled: dict[Loop, TileLoop] = {}
+        overruns: dict[bool, list[tuple[Dim, Dim]]] = {False: [], True: []}
+        for loop in loops:
+            independent = {} if loop.reduces else {tile_loop.axis: 0 for tile_loop in tiled.values()}
+            bounds = nest.bounds(loop)
+            extent = symbolic.minimum(*(b for b in bounds if symbolic.symbols_of(b).isdisjoint(independent)))
+            if extent != 1 or (
+                block.intrinsic and loop in loops[-1 - len(block.intrinsic.stage.reduce_axes) :]
+            ):
+                tiled[loop] = TileLoop(Axis(loop.name, extent), loop.kind)
+            parts = nest.enter(loop, tiled[loop].axis if loop in tiled else 0)
+            if not symbolic.symbols_of(*bounds).isdisjoint(independent):
+                overruns[loop.reduces] += nest.overruns(loop)
+            for part, value in parts:
+                parts += nest.enter(part, value)
+                overruns[loop.reduces] += nest.overruns(part)
+
+        position = nest.position(len(stage.axes) if initializing else len(block.axes))
+        targets = self._stored(output[tuple(position[: len(stage.axes)])] for output in stage.outputs)
+        tile = Tile(
+            tuple(target for target in targets if isinstance(target, Load)),
+            stage.reducer.identities if stage.reducer else (),
+            spatial=tuple(tile_loop for loop, tile_loop in tiled.items() if not loop.reduces),
+            mask=_all_below(overruns[False]),
+        )
+        if initializing:
+            return tile
+        operands = _intrinsic_operands(block)
+        values = self._stored(
+            expr.substitute(stage.values + operands, dict(zip(block.axes, position, strict=True)))
+        )
+        resume = None if earlier == 0 else expr.apply("ne", expr.Index(earlier), 0)
+        serial = [
+            _Entered(loop, t.axis, nest.nominal(loop))
+            for loop, t in tiled.items()
+            if t.kind is LoopKind.SERIAL
+        ]
+        return replace(
+            tile,
+            values=values[: len(stage.values)],
+            reduction=tuple(tile_loop for loop, tile_loop in tiled.items() if loop.reduces),
+            reducer=stage.reducer,
+            term_mask=_all_below(overruns[True]),
+            resume=expr.const(True, DType.BOOL) if block.initialized_at else resume,
+            fetches=tuple(
+                self._fetches(block, [e for e in serial if e.loop is not loops[-1] or not block.intrinsic])
+            ),
+            intrinsic=block.intrinsic,
+            operands=values[len(stage.values) :],
+        )
+
+    def _fetches(self, block: Block, serial: list[_Entered]) -> Iterable[Fetch]:
+        """Spreads each prefetch evenly over the steps that the block takes in one iteration of its loop."""
+        for prefetch in block.prefetches:
+            if (block, prefetch) not in self.spans:
+                continue
+            start, length = (
+                elements * prefetch.buffer.dtype.bytes for elements in self.spans[block, prefetch]
+            )
+            inside = self.path[[entered.loop for entered in self.path].index(prefetch.loop) + 1 :] + serial
+            counted = {entered.axis: entered.nominal for entered in inside if entered.axis}
+            trips = [
+                axis.extent if symbolic.symbols_of(axis.extent).isdisjoint(counted) else nominal
+                for axis, nominal in counted.items()
+            ]
+            step = symbolic.ceil_div(length, symbolic.product(trips))
+            lines = min(-(-step // CACHE_LINE), MAX_FETCHES) if isinstance(step, int) else 1
+            offset = start + symbolic.flat_index(counted, trips) * step
+            yield from (Fetch(prefetch.buffer, offset + line * CACHE_LINE) for line in range(lines))
+
+
+def _stage(block: Block) -> Stage:
+    assert isinstance(block.stage, Stage)
+    return block.stage
+
+
+def _whole_domain(block: Block) -> list[Range]:
+    return [Range(0, axis.extent) for axis in block.axes]
+
+
+def _intrinsic_operands(block: Block) -> tuple[Expr, ...]:
+    if block.intrinsic is None:
+        return ()
+    nest = block.loops[-1 - len(block.intrinsic.stage.reduce_axes) :]
+    advanced = tuple(frozenset(axis for axis, _ in loop.steps) for loop in nest)
+    operands = match_operands(block.intrinsic, _stage(block), advanced)
+    assert not isinstance(operands, str)
+    return operands
+
+
+def _all_below(pairs: Sequence[tuple[Dim, Dim]]) -> Expr | None:
+    tests = [expr.apply("lt", expr.Index(value), expr.Index(limit)) for value, limit in dict.fromkeys(pairs)]
+    return functools.reduce(lambda a, b: a & b, tests) if tests else None
+
+
+def _allocating(buffers: Sequence[Buffer], statements: Iterable[stmt.Stmt]) -> Body:
+    body = tuple(statements)
+    for buffer in reversed(buffers):
+        body = (Allocate(buffer, body),)
+    return body

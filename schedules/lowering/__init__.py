@@ -1,0 +1,1 @@
+"""From a schedule's records to explicit loops."""

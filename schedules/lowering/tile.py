@@ -1,0 +1,59 @@
+"""The statement that every scheduled block ends in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tracetune.ir.loop.expr import Buffer, Expr, Load
+from tracetune.ir.loop.kernel import Reducer
+from tracetune.ir.loop.stmt import LoopKind, Stmt
+from tracetune.ir.symbolic import Axis, Dim
+from tracetune.schedules.intrinsics import Intrinsic
+
+
+@dataclass(frozen=True)
+class TileLoop:
+    axis: Axis
+    kind: LoopKind
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """A hint to bring in the cache line `offset` bytes into `buffer`, which may lie outside it."""
+
+    buffer: Buffer
+    offset: Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Tile(Stmt):
+    """A register tile: for each point of `spatial`, `values` reduced over `reduction` go to `targets`.
+
+    Spatial loops are unrolled or vectorised, and their extents do not depend on each other.
+    Points count only where `mask` holds, and terms only where `term_mask` does. Where `resume`
+    holds, the results are combined with what the targets held. With an `intrinsic`, `operands`
+    are its inputs, and it stands for the vectorised loop and as many reduction loops as it has.
+    """
+
+    targets: tuple[Load, ...]
+    values: tuple[Expr, ...]
+    spatial: tuple[TileLoop, ...] = ()
+    reduction: tuple[TileLoop, ...] = ()
+    reducer: Reducer | None = None
+    mask: Expr | None = None
+    term_mask: Expr | None = None
+    resume: Expr | None = None
+    fetches: tuple[Fetch, ...] = ()
+    intrinsic: Intrinsic | None = None
+    operands: tuple[Expr, ...] = ()
+
+    @property
+    def group(self) -> TileLoop | None:
+        """The reduction loop that the intrinsic stands for."""
+        return self.reduction[-1] if self.intrinsic and self.intrinsic.stage.reduce_axes else None
+
+    @property
+    def fetching_loop(self) -> TileLoop | None:
+        """The loop whose every step issues `fetches`."""
+        serial = [loop for loop in self.reduction if loop.kind is LoopKind.SERIAL and loop is not self.group]
+        return serial[-1] if serial else None

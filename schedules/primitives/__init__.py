@@ -1,0 +1,1 @@
+"""Each primitive checks that it is legal, and only then edits the schedule's records."""

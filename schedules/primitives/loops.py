@@ -1,0 +1,166 @@
+"""Primitives that reshape and mark the loops of one block."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tracetune.ir.loop.stmt import LoopKind
+from tracetune.schedules.records import Block, Loop, Prefetch
+from tracetune.schedules.state import ScheduleState
+from tracetune.schedules.trace import Refusal, primitive
+
+MAX_FACTOR = 1 << 40
+MAX_COPIES = 1024  # of a block's expression, by unrolling and by vectors wider than the target's
+
+
+class LoopPrimitives(ScheduleState):
+    @primitive
+    def split(self, loop: Loop, factors: Sequence[int | None]) -> list[Loop]:
+        """One loop for each factor, outermost first. The first may be None, for as many as it takes.
+
+        Factors need not divide the extent: the last tile is then shorter.
+        """
+        position = self._open_position(loop)
+        self._check_unmarked(loop)
+        self._check_unreferenced(loop)
+        if len(factors) < 2 or None in factors[1:]:
+            raise Refusal(loop, "it takes two factors or more, and only the first may be None")
+        given = [factor for factor in factors if factor is not None]
+        if min(given) < 1 or math.prod(given) > MAX_FACTOR:
+            raise Refusal(loop, f"factors must be positive, with a product of at most {MAX_FACTOR}")
+        if factors[0] is not None and not (isinstance(n := loop.extent(), int) and n <= math.prod(given)):
+            raise Refusal(loop, f"the factors {list(factors)} may not cover its extent {loop.extent()}")
+        pieces = []
+        stride = 1
+        for n in range(len(factors) - 1, -1, -1):
+            steps = tuple([(axis, step * stride) for axis, step in loop.steps])
+            pieces.append(
+                Loop(loop.block, f"{loop.name}_{n}", loop.reduces, steps, factors[n], made_from=(loop,))
+            )
+            stride *= factors[n] or 1
+        pieces.reverse()
+        loop.split_into = tuple(pieces)
+        loop.block.loops[position : position + 1] = pieces
+        return pieces
+
+    @primitive
+    def fuse(self, *loops: Loop) -> Loop:
+        """One loop in place of adjacent ones."""
+        if len(loops) < 2:
+            raise Refusal(list(loops), "it takes two loops or more")
+        first = loops[0]
+        block, position = first.block, self._open_position(first)
+        for offset, loop in enumerate(loops):
+            if loop.block is not block or self._open_position(loop) != position + offset:
+                raise Refusal(loop, f"it does not come directly inside {loops[offset - 1].name}")
+            if loop.reduces != first.reduces:
+                raise Refusal(loop, "a spatial loop and a reduction loop cannot become one")
+            self._check_unmarked(loop)
+            self._check_unreferenced(loop)
+        steps = tuple([step for loop in loops for step in loop.steps])
+        fused = Loop(block, "_".join([loop.name for loop in loops]), first.reduces, steps, made_from=loops)
+        for loop in loops:
+            loop.fused_into = fused
+        block.loops[position : position + len(loops)] = [fused]
+        return fused
+
+    @primitive
+    def reorder(self, *loops: Loop) -> None:
+        """Puts loops of one block in this order, in the places that they hold now."""
+        if (
+            not loops
+            or len(set(loops)) < len(loops)
+            or any(loop.block is not loops[0].block for loop in loops)
+        ):
+            raise Refusal(list(loops), "it takes different loops of one block")
+        block = loops[0].block
+        positions = sorted(map(self._open_position, loops))
+        order = list(block.loops)
+        for position, loop in zip(positions, loops, strict=True):
+            order[position] = loop
+        moved = [n for n in positions if order[n] is not block.loops[n]]
+        for loop in block.loops[moved[0] : moved[-1] + 1] if moved else ():
+            self._check_unreferenced(loop)
+        for position, loop in enumerate(order):
+            if loop.kind is LoopKind.VECTORIZED:
+                self._check_innermost(order[position:])
+        if block.initialized_at and any(loop.reduces for loop in order[: order.index(block.initialized_at)]):
+            raise Refusal(block, "a reduction loop would come outside its initialisation")
+        block.loops = order
+
+    @primitive
+    def parallel(self, loop: Loop) -> None:
+        """Shares the iterations among threads. Inside another parallel loop it runs serially."""
+        self._open_position(loop)
+        self._check_unmarked(loop)
+        if loop.reduces:
+            raise Refusal(loop, "threads would race on the reduction; use rfactor first")
+        loop.kind = LoopKind.PARALLEL
+
+    @primitive
+    def vectorize(self, loop: Loop) -> None:
+        """Runs the iterations in the lanes of as many vectors as it takes, the last one masked."""
+        self._check_vectorizable(loop)
+        loop.kind = LoopKind.VECTORIZED
+
+    @primitive
+    def unroll(self, loop: Loop) -> None:
+        """Innermost unrolled loops form a register tile with the vectorised loop."""
+        self._open_position(loop)
+        self._check_unmarked(loop)
+        self._check_copies(loop, LoopKind.UNROLLED)
+        loop.kind = LoopKind.UNROLLED
+
+    @primitive
+    def decompose_reduction(self, block: Block, loop: Loop) -> None:
+        """Initialises the results in loops of their own, just before `loop`."""
+        if self._stage(block).reducer is None:
+            raise Refusal(block, "it is not a reduction")
+        if loop.block is not block:
+            raise Refusal(block, f"{loop} is not its own")
+        if outside := [outer for outer in block.loops[: self._position(loop)] if outer.reduces]:
+            raise Refusal(block, f"the reduction loop {outside[0].name} is outside {loop.name}")
+        block.initialized_at = loop
+
+    @primitive
+    def prefetch(self, block: Block, operand: int, loop: Loop) -> None:
+        """During each iteration of `loop`, fetches the memory after what that iteration reads.
+
+        The requests are spread over the block's reduction loops, so they overlap its arithmetic.
+        """
+        buffer = self._read(block, operand)
+        if buffer not in self.kernel.inputs:
+            raise Refusal(block, f"{buffer.name} is not an input of the kernel")
+        self._position(loop)
+        if loop.block is not block and loop not in block.enclosing_loops():
+            raise Refusal(block, f"{loop} is not around it")
+        block.prefetches += (Prefetch(buffer, loop),)
+
+    def _check_vectorizable(self, loop: Loop) -> None:
+        position = self._open_position(loop)
+        self._check_unmarked(loop)
+        if any(other.kind is LoopKind.VECTORIZED for other in loop.block.loops):
+            raise Refusal(loop, "the block already has a vectorised loop")
+        self._check_innermost(loop.block.loops[position:])
+        self._check_copies(loop, LoopKind.VECTORIZED)
+
+    def _check_innermost(self, loops: Sequence[Loop]) -> None:
+        vector, *inner = loops
+        if inner and (vector.reduces or not all(loop.reduces for loop in inner)):
+            raise Refusal(vector, "only a spatial loop's reduction loops may be inside a vectorised loop")
+        if not self.sites().isdisjoint(loops):
+            raise Refusal(vector, "a block would be computed inside a vectorised loop")
+
+    def _check_copies(self, loop: Loop, kind: LoopKind) -> None:
+        copies = 1
+        for other in loop.block.loops:
+            other_kind = kind if other is loop else other.kind
+            if other_kind is LoopKind.UNROLLED or other_kind is LoopKind.VECTORIZED:
+                extent = other.factor or other.extent()
+                if not isinstance(extent, int):
+                    raise Refusal(loop, f"its extent {extent} is not a constant; split it first")
+                lanes = self.target.lanes(loop.block.stage.outputs[0].dtype)
+                copies *= max(1, extent if other_kind is LoopKind.UNROLLED else -(-extent // lanes))
+        if copies > MAX_COPIES:
+            raise Refusal(loop, f"the code would hold {copies} copies of the block, over {MAX_COPIES}")

@@ -1,0 +1,138 @@
+"""Growing an einsum's iteration space, so that tiles and intrinsics fit without tails."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tracetune.ir.loop import expr
+from tracetune.ir.loop.expr import Apply, Buffer, Expr, Load
+from tracetune.ir.loop.kernel import LoopStage, Stage
+from tracetune.ir.symbolic import Axis, Dim, Symbol
+from tracetune.schedules.records import Block
+from tracetune.schedules.state import ScheduleState
+from tracetune.schedules.trace import Refusal, primitive
+
+MAX_PADDING = 1 << 20
+
+Growth = tuple[tuple[Buffer, Buffer], ...]
+
+
+class PaddingPrimitives(ScheduleState):
+    @primitive
+    def pad_einsum(self, block: Block, amounts: Sequence[int]) -> None:
+        """Adds `amounts[n]` iterations at the upper end of axis `n`, spatial axes first.
+
+        Buffers grow to match, producers fill the new part with zeros, and consumers keep their extents.
+        """
+        stage = self._stage(block)
+        if not is_einsum(stage):
+            raise Refusal(block, "it is not a sum of products of loads indexed by bare axes")
+        if len(amounts) != len(block.axes):
+            few = "few" if len(amounts) < len(block.axes) else "many"
+            raise Refusal(
+                block, f"too {few} amounts: it has {len(block.axes)} axes, and {len(amounts)} are given"
+            )
+        if min(amounts, default=0) < 0:
+            raise Refusal(block, "an amount is negative")
+        if max(amounts, default=0) > MAX_PADDING:
+            raise Refusal(block, f"an amount is over {MAX_PADDING}")
+        if block.loops != block.roots:
+            raise Refusal(block, "its loops were already transformed; pad first")
+        try:
+            padded, growth = _pad(stage, tuple(amounts))
+        except ValueError as error:
+            raise Refusal(block, str(error)) from None
+        stages: dict[Block, Stage | LoopStage] = {}
+        for old, new in growth:
+            if old in self.kernel.inputs or old in self.kernel.outputs:
+                remedy = "cache_read" if old in self.kernel.inputs else "cache_write"
+                raise Refusal(block, f"{old.name} would grow, but the caller owns it; use {remedy} first")
+            producer = self.producer(old)
+            if producer is not None and producer is not block:
+                stages[producer] = self._extended(block, producer, new)
+        for other in self.blocks:
+            if other is block or other in stages or any(old in other.stage.reads for old, _ in growth):
+                self._check_unplaced(other)
+                stages[other] = padded if other is block else _reading(stages.get(other, other.stage), growth)
+        for other, new_stage in stages.items():
+            other.stage = new_stage
+        self.layouts.update({new: self.layouts[old] for old, new in growth if old in self.layouts})
+
+    def _extended(self, block: Block, producer: Block, grown: Buffer) -> Stage:
+        stage = producer.stage
+        if not isinstance(stage, Stage) or stage.reducer is not None or len(stage.outputs) > 1:
+            raise Refusal(block, f"its producer {producer} is more than a single store")
+        if producer.loops != producer.roots or any(loop.kind != "serial" for loop in producer.loops):
+            raise Refusal(block, f"the loops of its producer {producer} were already transformed; pad first")
+        return _fill_with_zeros(stage, grown)
+
+
+def product_factors(value: Expr) -> list[Load] | None:
+    """The loads that `value` multiplies, casts allowed, or None if it is anything else."""
+    if isinstance(value, Load):
+        return [value]
+    if not isinstance(value, Apply) or value.op not in ("mul", "cast"):
+        return None
+    parts = [product_factors(operand) for operand in value.operands]
+    return None if None in parts else [load for part in parts for load in part or ()]
+
+
+@functools.lru_cache(maxsize=256)
+def is_einsum(stage: Stage) -> bool:
+    if stage.reducer is None or stage.reducer.name != "sum" or len(stage.values) != 1:
+        return False
+    axes = set(stage.axes + stage.reduce_axes)
+    factors = product_factors(stage.values[0])
+    return factors is not None and all(index in axes for load in factors for index in load.indices)
+
+
+@functools.lru_cache(maxsize=256)
+def _pad(stage: Stage, amounts: tuple[int, ...]) -> tuple[Stage, Growth]:
+    old_axes = stage.axes + stage.reduce_axes
+    axes = {a: Axis(a.name, a.extent + n) if n else a for a, n in zip(old_axes, amounts, strict=True)}
+    shapes: dict[Buffer, tuple[Dim, ...]] = {}
+    for load in (*stage.loads, stage.outputs[0][stage.axes]):
+        shape = []
+        for index, size in zip(load.indices, load.buffer.shape, strict=True):
+            assert isinstance(index, Axis)
+            if axes[index] is not index and index.extent != size:
+                raise ValueError(f"axis {index} covers only a part of {load.buffer.name}")
+            shape.append(size if axes[index] is index else axes[index].extent)
+        if shapes.setdefault(load.buffer, tuple(shape)) != tuple(shape):
+            raise ValueError(f"{load.buffer.name} is read twice, and would need two different paddings")
+    grown = {old: replace(old, shape=shape) for old, shape in shapes.items() if shape != old.shape}
+    renamed: dict[Symbol, Dim | Expr] = dict(axes.items())
+    (value,) = expr.substitute(stage.values, renamed, grown)
+    for axis in stage.reduce_axes:
+        # A factor that the axis does not index may be infinite, and infinity times zero is NaN.
+        if axes[axis] is not axis and not all(axis in load.indices for load in stage.loads):
+            value = expr.apply("select", expr.apply("lt", expr.Index(axes[axis]), axis.extent), value, 0)
+    padded = replace(
+        stage,
+        outputs=(grown.get(stage.outputs[0], stage.outputs[0]),),
+        axes=tuple(axes[axis] for axis in stage.axes),
+        reduce_axes=tuple(axes[axis] for axis in stage.reduce_axes),
+        values=(value,),
+    )
+    return padded, tuple(grown.items())
+
+
+@functools.lru_cache(maxsize=256)
+def _fill_with_zeros(stage: Stage, grown: Buffer) -> Stage:
+    axes = tuple(Axis(axis.name, extent) for axis, extent in zip(stage.axes, grown.shape, strict=True))
+    renamed: dict[Symbol, Dim | Expr] = dict(zip(stage.axes, axes, strict=True))
+    inside = [
+        expr.apply("lt", expr.Index(new), old.extent)
+        for old, new in zip(stage.axes, axes, strict=True)
+        if old.extent != new.extent
+    ]
+    (value,) = expr.substitute(stage.values, renamed)
+    guarded = expr.apply("guard", functools.reduce(lambda a, b: a & b, inside), value, 0)
+    return replace(stage, outputs=(grown,), axes=axes, values=(guarded,))
+
+
+@functools.lru_cache(maxsize=256)
+def _reading(stage: Stage | LoopStage, growth: Growth) -> Stage | LoopStage:
+    return stage.substitute({}, dict(growth))

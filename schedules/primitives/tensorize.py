@@ -1,0 +1,114 @@
+"""Matching the innermost loops of a block against an intrinsic's description."""
+
+from __future__ import annotations
+
+import functools
+
+from tracetune.ir import symbolic
+from tracetune.ir.loop import expr
+from tracetune.ir.loop.expr import Apply, Buffer, Const, Expr, Load
+from tracetune.ir.loop.kernel import Stage
+from tracetune.ir.loop.stmt import LoopKind
+from tracetune.schedules.intrinsics import INTRINSICS, Intrinsic
+from tracetune.schedules.primitives.loops import LoopPrimitives
+from tracetune.schedules.records import Loop
+from tracetune.schedules.trace import Refusal, primitive
+
+_COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
+
+
+class TensorizePrimitives(LoopPrimitives):
+    @primitive
+    def blockize(self, loop: Loop) -> None:
+        """Makes `loop` and those inside it one unit, which only `tensorize` can still change."""
+        for inner in loop.block.loops[self._open_position(loop) :]:
+            self._check_unreferenced(inner)
+        loop.block.sealed_from = loop
+
+    @primitive
+    def tensorize(self, loop: Loop, name: str) -> None:
+        """Runs `loop` and those inside it through an intrinsic.
+
+        The spatial loop may span several of the intrinsic's vectors.
+        """
+        block = loop.block
+        nest = block.loops[self._position(loop) :]
+        if (intrinsic := INTRINSICS.get(name)) is None:
+            raise Refusal(loop, f"no intrinsic is registered as {name!r}")
+        if missing := intrinsic.features - self.target.features:
+            raise Refusal(loop, f"{name} needs {', '.join(sorted(missing))}, which {self.target.name} lacks")
+        if [inner.reduces for inner in nest] != [False] + [True] * len(intrinsic.stage.reduce_axes):
+            shape = (
+                "a spatial loop around a reduction loop"
+                if intrinsic.stage.reduce_axes
+                else "one spatial loop"
+            )
+            raise Refusal(loop, f"{name} replaces {shape}, innermost in the block")
+        extents = [inner.factor or inner.extent() for inner in nest]
+        if extents[0] % intrinsic.lanes != 0 or extents[1:] not in ([], [intrinsic.group]):
+            wanted = f"a multiple of {intrinsic.lanes}" + f" and {intrinsic.group}" * len(nest[1:])
+            raise Refusal(loop, f"the extents are {extents}, and {name} needs {wanted}")
+        stage = self._stage(block)
+        advanced = tuple(frozenset(axis for axis, _ in inner.steps) for inner in nest)
+        if isinstance(operands := match_operands(intrinsic, stage, advanced), str):
+            raise Refusal(loop, operands)
+        for inner in nest[1:]:
+            self._check_unmarked(inner)
+        if block.sealed_from is not None and block.sealed_from is not loop:
+            raise Refusal(loop, f"the blockized unit starts at {block.sealed_from.name}")
+        sealed, block.sealed_from = block.sealed_from, None
+        try:
+            self._check_vectorizable(loop)
+        finally:
+            block.sealed_from = sealed
+        loop.kind, block.sealed_from, block.intrinsic = LoopKind.VECTORIZED, loop, intrinsic
+
+
+@functools.lru_cache(maxsize=1024)
+def match_operands(
+    intrinsic: Intrinsic, stage: Stage, advanced: tuple[frozenset[int], ...]
+) -> tuple[Load, ...] | str:
+    """The stage's load for each input of the intrinsic, or the reason why they do not match.
+
+    `advanced` holds, for each axis of the description, the positions of the stage's axes that stand for it.
+    """
+    pattern = intrinsic.stage
+    assert pattern.reducer is not None
+    if stage.reducer is None or len(stage.values) > 1 or not _same_reducer(pattern, stage):
+        return f"it is not a {pattern.reducer.name} of {pattern.outputs[0].dtype}, as {intrinsic.name} is"
+    axes = stage.axes + stage.reduce_axes
+    roles = list(zip(pattern.axes + pattern.reduce_axes, advanced, strict=True))
+
+    def same_indexing(wanted: Load, found: Load) -> bool:
+        used = symbolic.symbols_of(*expr.dims_in(found))
+        return all(
+            (role in wanted.indices) == any(axes[position] in used for position in positions)
+            for role, positions in roles
+        )
+
+    def match(wanted: Expr, found: Expr, bound: dict[Buffer, Load]) -> dict[Buffer, Load] | None:
+        if type(wanted) is not type(found) or wanted.dtype != found.dtype:
+            return None
+        if isinstance(wanted, Load) and isinstance(found, Load):
+            fits = same_indexing(wanted, found) and bound.get(wanted.buffer, found) is found
+            return {**bound, wanted.buffer: found} if fits else None
+        if isinstance(wanted, Const) and isinstance(found, Const):
+            return bound if wanted.value == found.value else None
+        if not isinstance(wanted, Apply) or not isinstance(found, Apply) or wanted.op != found.op:
+            return None
+        for operands in [found.operands, found.operands[::-1]][: 1 + (found.op in _COMMUTATIVE)]:
+            result: dict[Buffer, Load] | None = bound
+            for pair in zip(wanted.operands, operands, strict=True):
+                result = None if result is None else match(*pair, result)
+            if result is not None:
+                return result
+        return None
+
+    if (bound := match(pattern.values[0], stage.values[0], {})) is None:
+        return f"its expression, operand types or indexing differ from those of {intrinsic.name}"
+    return tuple(bound[buffer] for buffer in intrinsic.description.inputs)
+
+
+def _same_reducer(pattern: Stage, stage: Stage) -> bool:
+    assert pattern.reducer is not None and stage.reducer is not None
+    return (pattern.reducer.name, pattern.outputs[0].dtype) == (stage.reducer.name, stage.outputs[0].dtype)

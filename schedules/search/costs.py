@@ -1,0 +1,261 @@
+"""An analytic model of what each block of a static schedule costs. It reads records, and lowers nothing."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tracetune.ir.loop.kernel import Stage
+from tracetune.ir.loop.stmt import LoopKind
+from tracetune.schedules.records import Block, Layout, Loop
+from tracetune.schedules.search.profile import Access, Profile, profile
+from tracetune.schedules.state import ScheduleState
+
+# A generic core, in cycles and in bytes a cycle.
+_PORTS = 2
+_LATENCY = 4
+_GATHER, _TRANSPOSED_LOAD, _STRIDED_LOAD = 40, 6, 3
+_TILE_ENTRY, _ACROSS_LANES, _TASK_ENTRY, _FORK_AND_JOIN = 10, 10, 20, 3000
+_L2_BANDWIDTH, _L3_BANDWIDTH, _MEMORY_BANDWIDTH = 32, 10, 6
+_USABLE_CACHE = 0.8
+
+
+class Level(NamedTuple):
+    """A loop around a block: its iterations, all iterations down to it, and what one of them covers."""
+
+    loop: Loop | None
+    trips: float
+    count: float
+    cover: list[float]
+
+
+@dataclass(slots=True)
+class BlockCost:
+    """Cycles and bytes are totals over all threads. `speedup` is what the threads divide them by."""
+
+    facts: Profile
+    levels: list[Level]
+    footprints: list[float]
+    rows: float
+    vectors: float
+    unroll: float
+    steps: float
+    across_lanes: bool
+    prefetches: bool
+    tasks: float
+    speedup: float
+    compute: float
+    from_l2: float
+    from_l3: float
+    weights: float
+
+    @property
+    def cycles(self) -> float:
+        transfers = self.from_l2 / _L2_BANDWIDTH, self.from_l3 / _L3_BANDWIDTH
+        streamed = self.weights / _MEMORY_BANDWIDTH
+        busy = max(self.compute, *transfers, streamed) + 0.15 * transfers[0] + 0.4 * transfers[1]
+        return (busy + streamed * (0.1 if self.prefetches else 0.6)) / self.speedup
+
+
+class Costs(NamedTuple):
+    blocks: list[BlockCost]
+    overhead: float
+
+    @property
+    def cycles(self) -> float:
+        return sum(block.cycles for block in self.blocks) + self.overhead
+
+
+def costs(schedule: ScheduleState, threads: int) -> Costs:
+    return _costs(schedule, len(schedule.calls), threads)
+
+
+@functools.lru_cache(maxsize=1)
+def _costs(schedule: ScheduleState, version: int, threads: int) -> Costs:
+    model = _Model(schedule, threads)
+    blocks = [model.cost(block) for block in schedule.blocks if isinstance(block.stage, Stage)]
+    return Costs(blocks, _TILE_ENTRY + sum(model.forks.values()))
+
+
+class _Model:
+    def __init__(self, schedule: ScheduleState, threads: int) -> None:
+        self.schedule, self.threads = schedule, threads
+        self.sites = schedule.sites()
+        self.forks: dict[Loop, float] = {}
+        self.producers = {output: block for block in schedule.blocks for output in block.stage.outputs}
+        self._levels: dict[Block, list[Level]] = {}
+
+    def facts(self, block: Block) -> Profile:
+        assert isinstance(block.stage, Stage)
+        return profile(block.stage, self.schedule.target.lanes(block.stage.outputs[0].dtype))
+
+    def levels(self, block: Block) -> list[Level]:
+        """The whole kernel, then each loop around the block's expression."""
+        if block in self._levels:
+            return self._levels[block]
+        levels = self._outer_levels(block)
+        _, _, count, cover = levels[-1]
+        for loop in block.loops:
+            inner, trips, share = cover, 1.0, 1.0
+            for axis, step in loop.steps:
+                if cover[axis] > step:
+                    inner = list(cover) if inner is cover else inner
+                    inner[axis] = step
+                    trips *= math.ceil(cover[axis] / step)
+                    share *= cover[axis] / step
+            if trips > 1 or loop in self.sites:
+                count, cover = count * share, inner
+                levels.append(Level(loop, trips, count, cover))
+        self._levels[block] = levels
+        return levels
+
+    def _outer_levels(self, block: Block) -> list[Level]:
+        extents = self.facts(block).extents
+        if block.site is None:
+            return [Level(None, 1, 1, list(extents))]
+        if block.trails:
+            source = block.site.block
+            access = next(a for a in self.facts(block).reads if a.buffer in source.stage.outputs)
+            dims = [((access.bare.index(axis), 1),) for axis in range(len(access.bare))]
+        else:
+            source = self.schedule.consumers(block)[0]
+            dims = list(next(a for a in self.facts(source).reads if a.buffer in block.stage.outputs).dims)
+        levels = []
+        for loop, trips, count, cover in self.levels(source):
+            needed = [
+                min(e, 1 + sum([s * (cover[a] - 1) for a, s in terms]))
+                for terms, e in zip(dims, extents, strict=False)
+            ]
+            levels.append(Level(loop, trips, count, [*needed, *extents[len(dims) :]]))
+            if loop is block.site:
+                break
+        return levels
+
+    def cost(self, block: Block) -> BlockCost:
+        facts, levels = self.facts(block), self.levels(block)
+        in_tile = set(block.loops[block.tile_start(self.sites) :])
+        outer = [level for level in levels if level.loop not in in_tile]
+        lanes = self.schedule.target.lanes(block.stage.outputs[0].dtype)
+        cover = outer[-1].cover
+        vector = rows_axis = None
+        width = rows = unroll = 1.0
+        for loop in in_tile:
+            if loop.kind is LoopKind.VECTORIZED:
+                vector = loop.steps[-1][0]
+                width = min(loop.factor or math.inf, cover[vector])
+            elif loop.kind is LoopKind.UNROLLED:
+                axis = loop.steps[-1][0]
+                copies = min(loop.factor or math.inf, cover[axis])
+                unroll, rows = (unroll * copies, rows) if loop.reduces else (unroll, rows * copies)
+                rows_axis = rows_axis if loop.reduces else max(axis, rows_axis or 0)
+        across = vector is not None and vector >= facts.spatial
+        steps = math.prod(cover[facts.spatial :]) / (block.intrinsic.group if block.intrinsic else 1)
+        steps = math.ceil(steps / width) if across else steps
+        loads = [self._load_cost(block, access, vector, rows_axis) for access in facts.reads]
+        store = self._load_cost(block, facts.write, vector, None)[1] or 1
+        operations = facts.operations * (5 if block.intrinsic and len(block.intrinsic.code) > 4 else 1)
+        registers = self.schedule.target.vector_registers
+
+        def tile_cycles(rows: float, vectors: float) -> float:
+            results = rows * vectors
+            fetching = (
+                sum([(rows if by_row else 1) * (vectors * price or 1) for by_row, price in loads]) / _PORTS
+            )
+            step = max(operations * results / _PORTS, fetching, _LATENCY * facts.reduces) + 0.15 * fetching
+            step += max(0, results + min(rows, vectors) + 1 - registers) if facts.reduces else 0
+            ending = rows * _ACROSS_LANES if across else results * store
+            return steps * (step + 0.4 / unroll) + ending + (_TILE_ENTRY if facts.reduces else 1)
+
+        row_mix = _mix(levels, rows_axis, rows)
+        width_mix = [(1.0, width)] if across else _mix(levels, vector, width)
+        tile = sum([a * b * tile_cycles(r, math.ceil(w / lanes)) for a, r in row_mix for b, w in width_mix])
+        tiles = outer[-1].count * math.prod(cover[: facts.spatial]) / rows / (1 if across else width)
+        tasks, speedup, overhead = self._sharing(outer)
+
+        accesses = [*facts.reads, facts.write]
+        sizes = [[a.elements(level.cover) * a.buffer.dtype.bytes for a in accesses] for level in outer]
+        footprints = [sum(row) for row in sizes]
+        target = self.schedule.target
+        return BlockCost(
+            facts, outer, footprints, rows, math.ceil(width / lanes), unroll, steps, across, bool(block.prefetches),
+            tasks, speedup, tile * tiles + overhead,
+            self._traffic(accesses, outer, sizes, footprints, target.l1_bytes),
+            self._traffic(accesses, outer, sizes, footprints, target.l2_bytes),
+            sum([size for access, size in zip(accesses, sizes[0], strict=True) if access.buffer.constant]),
+        )  # fmt: skip
+
+    def _load_cost(
+        self, block: Block, access: Access, vector: int | None, rows: int | None
+    ) -> tuple[bool, float]:
+        """Whether each row of the tile has its own load, and the price of a vector (0 for a broadcast)."""
+        by_row = rows is not None and access.strides[rows] != 0
+        if vector is None or access.strides[vector] == 0:
+            return by_row, 0
+        layout = self.schedule.layouts.get(access.buffer)
+        stride = _stride(access, layout, vector)
+        if stride == 1 or (block.intrinsic and stride == block.intrinsic.group):
+            return by_row, 1
+        if rows is not None and _stride(access, layout, rows) == 1:
+            return by_row, _TRANSPOSED_LOAD
+        return by_row, _STRIDED_LOAD if stride in (2, 3) else _GATHER
+
+    def _sharing(self, levels: list[Level]) -> tuple[float, float, float]:
+        """The number of tasks, the gain from threads, and the cycles that entering the tasks costs."""
+        for above, level in zip(levels, levels[1:], strict=False):  # noqa: RUF007
+            if level.loop is not None and level.loop.kind is LoopKind.PARALLEL:
+                self.forks[level.loop] = above.count * _FORK_AND_JOIN
+                whole_tasks = level.count / above.count
+                longest = min(whole_tasks, math.ceil(level.trips / self.threads))
+                return level.trips, max(1, whole_tasks / longest), level.trips * _TASK_ENTRY
+        return 1, 1, 0
+
+    def _traffic(
+        self,
+        accesses: list[Access],
+        levels: list[Level],
+        sizes: list[list[float]],
+        totals: list[float],
+        capacity: int,
+    ) -> float:
+        """Bytes that miss a cache: nothing is reused between the iterations of a loop that overflows it."""
+        depth = max([n for n, total in enumerate(totals) if total > capacity * _USABLE_CACHE], default=0)
+        inside = {level.loop for level in levels[depth + 1 :]}
+        parallel = next(
+            (n for n, lv in enumerate(levels) if lv.loop and lv.loop.kind is LoopKind.PARALLEL), 0
+        )
+        moved = 0.0
+        for number, access in enumerate(accesses):
+            producer = self.producers.get(access.buffer)
+            if producer is None or producer.trails or producer.site not in inside:
+                size = sizes[depth][number] * levels[depth].count
+                if depth < parallel:  # each thread fetches its own copy of what they share
+                    size = max(
+                        size, min(size * self.threads, sizes[parallel][number] * levels[parallel].count)
+                    )
+                moved += size
+        return moved
+
+
+def _stride(access: Access, layout: Layout | None, axis: int) -> int | None:
+    if layout is None:
+        return access.strides[axis]
+    innermost = layout.blocks[-1][0] if layout.blocks else layout.order[-1]
+    return dict(access.dims[innermost]).get(axis)
+
+
+def _mix(levels: list[Level], axis: int | None, size: float) -> list[tuple[float, float]]:
+    """The full tile and the tail along an axis, each with how often it runs for one tile's worth."""
+    if axis is None:
+        return [(1.0, size)]
+    span = next(
+        (
+            level.cover[axis]
+            for level in reversed(levels)
+            if level.cover[axis] % size and level.cover[axis] > size
+        ),
+        size,
+    )
+    whole, rest = divmod(span, size)
+    return [(whole * size / span, size), (size / span, rest)] if rest else [(1.0, size)]

@@ -1,0 +1,114 @@
+"""What the rules and the cost estimate need to know of a static stage, worked out once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracetune.ir import symbolic
+from tracetune.ir.loop import expr
+from tracetune.ir.loop.expr import Apply, Buffer, Expr, Load
+from tracetune.ir.loop.kernel import Stage
+from tracetune.ir.symbolic import Axis
+from tracetune.schedules.primitives.padding import product_factors
+
+# Vector instructions for one operation, where that is not about one.
+_INSTRUCTIONS = {"exp": 20, "erf": 24, "tanh": 22, "div": 8, "sqrt": 10, "floordiv": 40, "mod": 40, "rem": 40}
+_LIBRARY_CALL = 400
+_NATIVE_FUNCTIONS = {"floor", "ceil", "round"}
+
+
+@dataclass(frozen=True)
+class Access:
+    """Axes are given by their position among the stage's spatial and then reduction axes.
+
+    `strides` has the distance between the elements of neighbouring lanes for each axis, or None if
+    it is uneven. `dims` has, for each dimension, the axes that move it and by how much. `bare`
+    has the axis that is the whole index of a dimension, if any.
+    """
+
+    buffer: Buffer
+    strides: tuple[int | None, ...]
+    dims: tuple[tuple[tuple[int, int], ...], ...]
+    bare: tuple[int | None, ...]
+
+    def elements(self, cover: Sequence[float]) -> float:
+        """How many it touches while each axis runs over `cover` values."""
+        count = 1.0
+        for terms in self._distinct_dims:
+            size = 1.0
+            for axis, step in terms:
+                size += step * (cover[axis] - 1)
+            count *= size
+        return count
+
+    @functools.cached_property
+    def _distinct_dims(self) -> tuple[tuple[tuple[int, int], ...], ...]:
+        # The two halves of a blocked dimension name the same axis.
+        return tuple(dict.fromkeys(terms for terms in self.dims if terms))
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`operations` counts vector instructions for one point of the domain."""
+
+    extents: tuple[int, ...]
+    spatial: int
+    reduces: bool
+    is_contraction: bool
+    operations: float
+    reads: tuple[Access, ...]
+    write: Access
+
+    @functools.cached_property
+    def work(self) -> float:
+        return math.prod(self.extents) * (
+            self.operations + (0 if self.is_contraction else len(self.reads) + 1)
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def profile(stage: Stage, lanes: int) -> Profile:
+    axes = stage.axes + stage.reduce_axes
+    loads = {(load.buffer, load.indices): load for load in stage.loads}.values()
+    summed = stage.reducer is not None and stage.reducer.name == "sum"
+    is_contraction = summed and len(loads) == 2 and product_factors(stage.values[0]) is not None
+    roots = stage.values + (stage.reducer.results if stage.reducer else ())
+    return Profile(
+        tuple(max(symbolic.evaluate(axis.extent, {}), 1) for axis in axes),
+        len(stage.axes),
+        stage.reducer is not None,
+        is_contraction,
+        1 if is_contraction else sum(map(_instructions, expr.walk(*roots))),
+        tuple(_access(load, axes, lanes) for load in loads),
+        _access(stage.outputs[0][stage.axes], axes, lanes),
+    )
+
+
+def _instructions(node: Expr) -> int:
+    if not isinstance(node, Apply):
+        return 0
+    library = node.op == "pow" or node.op in expr.FLOAT_FUNCTIONS - _NATIVE_FUNCTIONS
+    return _INSTRUCTIONS.get(node.op, _LIBRARY_CALL if library else 1)
+
+
+def _access(load: Load, axes: Sequence[Axis], lanes: int) -> Access:
+    computed = symbolic.symbols_of(*expr.dims_in(*load.children))
+    known = [0 if isinstance(index, Expr) else index for index in load.indices]
+    offset = symbolic.flat_index(known, load.buffer.shape)
+    lane = Axis("lane", lanes)
+
+    def stride(axis: Axis) -> int | None:
+        in_vector = symbolic.substitute(offset, {axis: Axis("vector", axis.extent) * lanes + lane})
+        parts = None if axis in computed else symbolic.linear(in_vector, lane)
+        return parts[0] if parts and isinstance(parts[0], int) else None
+
+    def terms(index: symbolic.Dim | Expr) -> tuple[tuple[int, int], ...]:
+        used = symbolic.symbols_of(*(expr.dims_in(index) if isinstance(index, Expr) else [index]))
+        steps = {} if isinstance(index, Expr) else symbolic.terms_of(index)
+        return tuple((n, abs(steps.get((axis,), 1))) for n, axis in enumerate(axes) if axis in used)
+
+    bare = tuple(next((n for n, axis in enumerate(axes) if axis is index), None) for index in load.indices)
+    return Access(load.buffer, tuple(map(stride, axes)), tuple(map(terms, load.indices)), bare)

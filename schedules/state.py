@@ -1,0 +1,110 @@
+"""What every primitive works on, and the questions that they all ask of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tracetune.base.target import Target
+from tracetune.ir.loop.expr import Buffer
+from tracetune.ir.loop.kernel import Kernel, Stage
+from tracetune.ir.loop.stmt import LoopKind
+from tracetune.schedules.records import Block, Layout, Loop
+from tracetune.schedules.trace import Recorded, Refusal, Trace, primitive
+
+Chooser = Callable[[str, Sequence[Any]], Any]
+
+
+class ScheduleState:
+    """`choose(name, options)` makes the decisions that sampling instructions leave open."""
+
+    def __init__(
+        self, kernel: Kernel, target: Target | str = "native", choose: Chooser | None = None
+    ) -> None:
+        self.kernel = kernel
+        self.target = Target.parse(target)
+        self.choose = choose
+        self.blocks = [Block(stage) for stage in kernel.stages]
+        self.layouts: dict[Buffer, Layout] = {}
+        self.calls: list[tuple[str, tuple[Any, ...], Any]] = []
+        # The built-in rules switch this off: their arguments are well typed, and they are in a hurry.
+        self.checks_arguments = True
+
+    @property
+    def trace(self) -> Trace:
+        return Trace.from_calls(self.calls)
+
+    @primitive
+    def get_block(self, which: int | str) -> Block:
+        """By name or by position. The trace holds the position, since workloads ignore names."""
+        names = [block.stage.name for block in self.blocks]
+        position = names.index(which) if which in names else which
+        if not isinstance(position, int) or not -len(names) <= position < len(names):
+            raise Refusal(repr(which), f"there is no such block among {', '.join(names)}")
+        return Recorded(self.blocks[position], (position,))  # type: ignore[return-value]
+
+    @primitive
+    def get_loops(self, block: Block) -> list[Loop]:
+        """The block's own loops, outermost first."""
+        self._stage(block)
+        return list(block.loops)
+
+    def producer(self, buffer: Buffer) -> Block | None:
+        return next((block for block in self.blocks if buffer in block.stage.outputs), None)
+
+    def consumers(self, block: Block) -> list[Block]:
+        outputs = block.stage.outputs
+        return [other for other in self.blocks if any(output in other.stage.reads for output in outputs)]
+
+    def writes_output(self, block: Block) -> bool:
+        return any(output in self.kernel.outputs for output in block.stage.outputs)
+
+    def sites(self) -> set[Loop]:
+        """The loops that hold more than the next loop."""
+        return {block.site for block in self.blocks if block.site is not None}
+
+    def _stage(self, block: Block) -> Stage:
+        if block not in self.blocks:
+            raise Refusal(block, "it was inlined, or belongs to another schedule")
+        if not isinstance(block.stage, Stage):
+            raise Refusal(block, "its loops run as written")
+        return block.stage
+
+    def _read(self, block: Block, operand: int) -> Buffer:
+        reads = self._stage(block).reads
+        if not 0 <= operand < len(reads):
+            raise Refusal(block, f"it reads {len(reads)} buffers, so there is no operand {operand}")
+        return reads[operand]
+
+    def _position(self, loop: Loop) -> int:
+        block = loop.block
+        if block not in self.blocks or loop not in block.loops:
+            raise Refusal(loop, "it was split, fused or inlined, or belongs to another schedule")
+        return block.loops.index(loop)
+
+    def _open_position(self, loop: Loop) -> int:
+        position = self._position(loop)
+        block = loop.block
+        if block.sealed_from is not None and position >= block.loops.index(block.sealed_from):
+            raise Refusal(loop, "it was blockized or tensorized")
+        return position
+
+    def _check_unmarked(self, loop: Loop) -> None:
+        if loop.kind is not LoopKind.SERIAL:
+            raise Refusal(loop, f"it is already {loop.kind}")
+
+    def _check_unreferenced(self, loop: Loop) -> None:
+        for block in self.blocks:
+            if block.site is loop:
+                raise Refusal(loop, f"{block} is computed at it")
+            if block.initialized_at is loop or (
+                block.prefetches and loop in [p.loop for p in block.prefetches]
+            ):
+                raise Refusal(loop, f"{block} is initialised or prefetches at it")
+
+    def _check_unplaced(self, block: Block) -> None:
+        """For primitives that change what a block reads or writes, which placement depends on."""
+        if block.site is not None or any(site.block is block for site in self.sites()):
+            raise Refusal(block, "it is computed at a loop, or hosts a block; do that afterwards")
+        if block.sealed_from is not None or block.prefetches:
+            raise Refusal(block, "it is already blockized, tensorized or prefetching; do that afterwards")
