@@ -73,9 +73,9 @@ def distances(writer: Writer, queries: Dim, keys: Dim, offset: Operand) -> Tenso
     return positions(writer, queries).reshape(queries, 1) + offset - positions(writer, keys)
 
 
-def split_heads(x: Tensor, heads: int) -> Tensor:
+def split_heads(x: Tensor, heads: Dim) -> Tensor:
     batch, length, width = x.dimensions(3)
-    if heads < 1:
+    if isinstance(heads, int) and heads < 1:
         raise IRError(f"the number of heads must be positive, not {heads}")
     return x.reshape(batch, length, heads, width // heads).transpose(0, 2, 1, 3)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -224,6 +224,11 @@ class Writer:
             if isinstance(type, TensorType)
         )
         return self.unpack(self.match(var, TupleType(sized) if isinstance(var.type, TupleType) else sized[0]))
+
+    def producer(self, tensor: Tensor, op: Operator) -> tuple[Tensor, Mapping[str, Any]] | None:
+        """The first operand and the attributes of the call of `op` that made `tensor`, if one did."""
+        call = self._scope.builder.lookup(tensor.value) if tensor.value else None
+        return (self.tensor(call.args[0]), call.attrs) if isinstance(call, OpCall) and call.op is op else None
 
     def fresh_seed(self) -> Tensor:
         """A random seed that differs each time that the program gets here."""

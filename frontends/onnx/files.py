@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tracetune.base.dtypes import DType
@@ -19,7 +19,7 @@ from tracetune.base.errors import ModelError
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto"
 Array: TypeAlias = np.ndarray[Any, Any]
 
-_DTYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 
 
 def dtype_of(code: int) -> DType:

@@ -52,7 +52,7 @@ class _Frame:
     values: ChainMap[str, Tensor | None] = field(default_factory=ChainMap)
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     prefix: str = ""
-    depth: int = 0
+    callers: tuple[FunctionProto, ...] = ()
 
     def value(self, name: str) -> Tensor | None:
         if name and name not in self.values:
@@ -125,7 +125,9 @@ class _Importer:
         name: str,
         caller: _Frame,
     ) -> list[Tensor | None]:
-        if caller.depth == _DEEPEST_CALL:
+        if any(function is other for other in caller.callers):
+            raise ModelError("a function cannot call itself")
+        if len(caller.callers) == _DEEPEST_CALL:
             raise ModelError(f"functions call each other more than {_DEEPEST_CALL} deep")
         if len(inputs) > len(function.input):
             raise ModelError(f"the function takes {len(function.input)} inputs, not {len(inputs)}")
@@ -134,7 +136,7 @@ class _Importer:
             ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))),
             {**{default.name: default for default in function.attribute_proto}, **attributes},
             f"{name}/",
-            caller.depth + 1,
+            (*caller.callers, function),
         )
         self._nodes(function.node, frame)
         return [frame.values.get(output) for output in function.output]
@@ -155,7 +157,7 @@ class _Importer:
                 )
             return self.graph(graph, {v.name: x for v, x in zip(graph.input, inputs, strict=True)}, frame)
 
-        return Subgraph(len(graph.input), len(graph.output), write)
+        return Subgraph(tuple(node.op_type for node in graph.node), len(graph.output), write)
 
 
 def _text(value: Any) -> Any:

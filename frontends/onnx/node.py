@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from tracetune.base.errors import ModelError
 from tracetune.frontends.onnx import converters
@@ -18,6 +18,8 @@ MICROSOFT = "com.microsoft"
 
 Converter: TypeAlias = "Callable[[Node], Tensor | Sequence[Tensor | None]]"
 
+C = TypeVar("C", bound=Converter)
+
 _CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 
@@ -25,7 +27,7 @@ _CONVERTERS: dict[tuple[str, str], Converter] = {}
 class Subgraph:
     """A graph attribute. Calling it writes its nodes, which see the values around them."""
 
-    input_count: int
+    op_types: tuple[str, ...]
     output_count: int
     write: Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -94,8 +96,8 @@ class Node:
                 raise ModelError(f"the input {name} is not supported")
 
 
-def converts(*op_types: str, domain: str = "") -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
+def converts(*op_types: str, domain: str = "") -> Callable[[C], C]:
+    def register(converter: C) -> C:
         _CONVERTERS.update({(domain, op_type): converter for op_type in op_types})
         return converter
 

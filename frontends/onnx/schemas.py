@@ -55,8 +55,10 @@ def checked_attributes(
             raise ModelError(f"it cannot have {count} {what}")
     attributes = {}
     for name, declared in schema.attributes.items():
-        if name in given and given[name].type != declared.type.value:
-            raise ModelError(f"the attribute {name} must be of type {declared.type.name.lower()}")
+        if name in given and given[name].type != (kind := int(declared.type)):  # type: ignore[call-overload]
+            raise ModelError(
+                f"the attribute {name} must be of type {AttributeProto.AttributeType.Name(kind)}"
+            )
         if name in given or declared.default_value.type:
             attributes[name] = given.get(name, declared.default_value)
         elif declared.required:

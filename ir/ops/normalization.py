@@ -10,7 +10,7 @@ from tracetune.ir.graph.operator import operator
 from tracetune.ir.loop.define import compute, reduce, require
 from tracetune.ir.loop.expr import Buffer, Expr, apply
 from tracetune.ir.ops.broadcast import broadcast_load
-from tracetune.ir.ops.reduction import Position, Rows, square
+from tracetune.ir.ops.reduction import Position, Rows, log_sum_exp, square
 from tracetune.ir.ops.scalars import load_or, widen
 from tracetune.ir.ops.sizes import axis_in, replaced, require_rank, require_shape
 from tracetune.ir.symbolic import Axis, Dim
@@ -29,14 +29,12 @@ def softmax(x: Buffer, *, axis: int = -1) -> Buffer:
 @operator
 def log_softmax(x: Buffer, *, axis: int = -1) -> Buffer:
     rows = Rows.of(x.shape, [axis])
-    peak = rows.reduce("max", lambda at: widen(x[at]))
-
-    def shifted(at: Position) -> Expr:
-        return widen(x[at]) - peak[rows.row(at)]
-
-    total = rows.reduce("sum", lambda at: apply("exp", shifted(at)))
-    offset = compute(rows.shape, lambda *i: apply("log", total[i]), "log")
-    return compute(x.shape, lambda *i: (shifted(i) - offset[rows.row(i)]).astype(x.dtype), "log_softmax")
+    peak, excess = log_sum_exp(rows, lambda at: widen(x[at]))
+    return compute(
+        x.shape,
+        lambda *i: (widen(x[i]) - peak[rows.row(i)] - excess[rows.row(i)]).astype(x.dtype),
+        "log_softmax",
+    )
 
 
 @operator

@@ -41,7 +41,7 @@ def max_pool_with_indices(x: Buffer, *, column_major: bool = False, **geometry: 
     values, places = reduce_tuple(extreme_with_index("max", x.dtype), shape, window.kernel, candidate)
 
     def index(n: Axis, c: Axis, *i: Axis) -> Expr:
-        place = places[n, c, *i]
+        place: Expr = places[n, c, *i]
         if column_major:
             rest, place = place, as_expr(0)
             for size in reversed(sizes):

@@ -11,7 +11,7 @@ from tracetune.ir.graph.operator import Operator, operator
 from tracetune.ir.loop.define import compute, make_reducer, reduce, reduce_tuple, require
 from tracetune.ir.loop.expr import Buffer, Expr, apply, as_expr, const
 from tracetune.ir.loop.kernel import Reducer
-from tracetune.ir.ops.scalars import converted, is_nan, select, widen
+from tracetune.ir.ops.scalars import converted, is_nan, log1p, select, widen
 from tracetune.ir.ops.sizes import axes_in
 from tracetune.ir.symbolic import Dim
 
@@ -130,11 +130,23 @@ def reduce_log_sum(x: Buffer, rows: Rows) -> Buffer:
 
 @_reduction
 def reduce_log_sum_exp(x: Buffer, rows: Rows) -> Buffer:
-    peak = rows.reduce("max", lambda at: _real(x[at]))
-    # Subtracting an infinite maximum would give NaN where the answer is that infinity.
-    shift = compute(rows.shape, lambda *i: select(is_nan(peak[i] - peak[i]), 0, peak[i]), "shift")
-    total = rows.reduce("sum", lambda at: apply("exp", _real(x[at]) - shift[rows.row(at)]))
-    return compute(rows.shape, lambda *i: apply("log", total[i]) + shift[i], "log")
+    peak, excess = log_sum_exp(rows, lambda at: _real(x[at]))
+    return compute(rows.shape, lambda *i: peak[i] + excess[i], "log_sum_exp")
+
+
+def log_sum_exp(rows: Rows, value: Callable[[Position], Expr]) -> tuple[Buffer, Buffer]:
+    """Each row's maximum, and how far the logarithm of its sum of exponentials exceeds that.
+
+    The maxima are counted and not summed, as their terms of 1 would absorb the small ones.
+    """
+    peak = rows.reduce("max", value)
+
+    def is_peak(at: Position) -> Expr:
+        return apply("eq", value(at), peak[rows.row(at)])
+
+    ties = rows.reduce("sum", lambda at: is_peak(at).astype(peak.dtype), "ties")
+    rest = rows.reduce("sum", lambda at: select(is_peak(at), 0, apply("exp", value(at) - peak[rows.row(at)])))
+    return peak, compute(rows.shape, lambda *i: log1p(ties[i] - 1 + rest[i]), "log")
 
 
 @operator

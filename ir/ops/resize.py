@@ -32,8 +32,11 @@ class _Stretch:
     coordinates: str
 
     def unscaled(self, x: Expr) -> Expr:
-        # Multiplying first keeps coordinates exact where they are whole or half.
-        return x * self.old / self.new if self.scale is None else x / self.scale
+        # Coordinates that are meant to be whole or half must come out so. A ratio of sizes is exact if
+        # it multiplies first, and rounding to a scale's own precision undoes the error in that scale.
+        if self.scale is None:
+            return x * self.old / self.new
+        return (x / self.scale.astype(_REAL)).astype(wide_type(self.scale.dtype)).astype(_REAL)
 
     def source(self, index: Dim) -> Expr:
         x, last = as_expr(index, _REAL), as_expr(self.old - 1, _REAL)
@@ -107,7 +110,7 @@ def resize(
         return y
 
     def value(*i: Axis) -> Expr:
-        result = y[i]
+        result: Expr = y[i]
         for stretch in stretches if region else ():
             source = stretch.source(i[stretch.axis])
             result = select((source < 0) | (source > stretch.old - 1), outside, result)
@@ -133,7 +136,7 @@ def _stretches(
     stretches = []
     for n, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
         require(symbolic.minimum(size, 1), "<=", x.shape[axis], "an empty dimension cannot be enlarged")
-        scale = None if scales.size == 0 else scales[n].astype(_REAL)
+        scale = None if scales.size == 0 else scales[n]
         bounds = (region[n].astype(_REAL), region[len(axes) + n].astype(_REAL)) if region else None
         stretches.append(_Stretch(axis, x.shape[axis], size, scale, bounds, coordinates))
     return stretches

@@ -12,7 +12,7 @@ from tracetune.ir.loop.expr import Buffer, Check, Expr, apply, as_expr
 from tracetune.ir.ops.contraction import common_type
 from tracetune.ir.ops.indexing import element_position, index_depth, slice_position
 from tracetune.ir.ops.loops import written
-from tracetune.ir.ops.scalars import load_or, wide_type
+from tracetune.ir.ops.scalars import load_or
 from tracetune.ir.ops.sizes import axis_in, replaced, require_shape
 from tracetune.ir.symbolic import Axis, Dim
 
@@ -63,7 +63,8 @@ def _scatter(
     if op and dtype is DType.BOOL:
         op = _ON_BOOL.get(op, op)
     is_mean = reduction == "mean"
-    result = Buffer("scattered", x.shape, wide_type(dtype) if is_mean else dtype)
+    total = DType.FLOAT64 if dtype.is_float else DType.UINT64 if dtype is DType.UINT64 else DType.INT64
+    result = Buffer("scattered", x.shape, total if is_mean else dtype)
     counts = Buffer("counts", x.shape, DType.INT64)
     with written("scatter", result, *([counts] if is_mean else [])) as loops:
         loops.fill(result, lambda *i: x[i].astype(result.dtype))
@@ -75,5 +76,8 @@ def _scatter(
             if is_mean:
                 loops.set(counts[at], counts[at] + 1)
     if is_mean:
-        return compute(x.shape, lambda *i: (result[i] / counts[i].astype(result.dtype)).astype(dtype), "mean")
+        divide = "div" if dtype.is_float else "floordiv"
+        return compute(
+            x.shape, lambda *i: apply(divide, result[i], counts[i].astype(total)).astype(dtype), "mean"
+        )
     return result

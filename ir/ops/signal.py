@@ -21,8 +21,7 @@ def fourier_basis(
 
     With `mirrored` the inputs are one half of a spectrum, and also stand for their conjugates.
     """
-    require_sizes([inputs, outputs])
-    require(1, "<=", length, "a transform needs at least one point")
+    require_sizes([inputs, outputs, length])
 
     def value(n: Axis, source: Axis, k: Axis, target: Axis) -> Expr:
         # Reducing the angle as an integer keeps it exact for long transforms.

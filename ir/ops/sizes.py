@@ -35,6 +35,11 @@ def choose(flag: Dim, then: Dim, otherwise: Dim) -> Dim:
     return otherwise + flag * (then - otherwise)
 
 
+def quotient(x: Dim, divisor: Dim) -> Dim:
+    """`x // divisor`, where a constant 0 divides like 1, as a symbol that turns out to be 0 does."""
+    return x if divisor == 0 else x // divisor
+
+
 def from_end(index: Dim, extent: Dim) -> Dim:
     """`index`, counted from the end if it is negative."""
     return index + is_negative(index) * extent

@@ -70,8 +70,10 @@ class Window:
             raise IRError(f"the kernel, strides, dilations and pads must describe {rank} spatial dimensions")
         if any(isinstance(n, int) and n < 1 for n in (*kernel, *strides, *dilations)):
             raise IRError("kernel sizes, strides and dilations must be positive")
-        columns = zip(shape[2:], kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)
-        return Window(tuple(Slide(*column, ceil_mode=ceil_mode) for column in columns))
+        columns = zip(
+            shape[2:], kernel, strides, dilations, pads[:rank], pads[rank:], [ceil_mode] * rank, strict=True
+        )
+        return Window(tuple(Slide(*column) for column in columns))
 
     @property
     def kernel(self) -> tuple[Dim, ...]:

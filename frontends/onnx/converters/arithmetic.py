@@ -7,7 +7,7 @@ import functools
 from tracetune.frontends.onnx.files import dtype_of
 from tracetune.frontends.onnx.node import Node, converts
 from tracetune.frontends.writer import Tensor
-from tracetune.ir.ops import activation, elementwise
+from tracetune.ir.ops import activation, elementwise, reduction
 
 # Operators whose inputs and attributes are ours too.
 _DIRECT = {
@@ -41,7 +41,6 @@ _DIRECT = {
     "LeakyRelu": activation.leaky_relu,
     "Less": elementwise.less,
     "LessOrEqual": elementwise.less_equal,
-    "Log": elementwise.log,
     "Log1p": elementwise.log1p,
     "Mul": elementwise.multiply,
     "Neg": elementwise.negative,
@@ -91,6 +90,15 @@ def _fold(node: Node) -> Tensor:
 @converts("Mean")
 def _mean(node: Node) -> Tensor:
     return sum(node.present[1:], node[0]) / len(node.present)
+
+
+@converts("Log")
+def _log(node: Node) -> Tensor:
+    # Step by step, the logarithm of a sum of exponentials overflows and loses its small terms.
+    total = node.writer.producer(node[0], reduction.reduce_sum)
+    if total and (powers := node.writer.producer(total[0], elementwise.exp)):
+        return powers[0].apply(reduction.reduce_log_sum_exp, **total[1])
+    return node[0].apply(elementwise.log)
 
 
 @converts("Mod")

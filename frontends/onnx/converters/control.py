@@ -15,7 +15,14 @@ from tracetune.ir.ops.sizes import ENDLESS, axis_in
 
 @converts("If")
 def _if(node: Node) -> list[Tensor]:
-    return branch(node[0], node.attr("then_branch"), node.attr("else_branch"))
+    condition, then, otherwise = node[0], node.attr("then_branch"), node.attr("else_branch")
+    arms = [set(graph.op_types) - {"Constant"} for graph in (then, otherwise)]
+    if arms == [{"Squeeze"}, {"Identity"}] and condition.data is None:
+        # PyTorch writes `squeeze(axis)` so. A rank cannot vary, and the size is meant to be 1.
+        (flag,) = node.writer.sizes(condition.reshape().astype(DType.INT64))
+        node.writer.require(flag, 1, f"{node.writer.name} squeezes a dimension, which must have size 1")
+        return then()
+    return branch(condition, then, otherwise)
 
 
 @converts("Loop")

@@ -15,10 +15,9 @@ def _matmul(node: Node) -> Tensor:
 
 @converts("Gemm")
 def gemm(node: Node) -> Tensor:
-    a, b = (
-        x.transpose(1, 0) if node.attrs.get(flag) else x.reshape(*x.dimensions(2))
-        for x, flag in [(node[0], "transA"), (node[1], "transB")]
-    )
+    a, b = node[0], node[1].reshape(*node[1].dimensions(2))
+    a = a.move_axis(-1, -2) if node.attrs.get("transA") and a.rank > 1 else a
+    b = b.transpose(1, 0) if node.attrs.get("transB") else b
     y = scaled(a.apply(contraction.matmul, b), node.attrs.get("alpha", 1))
     if (bias := node.optional(2)) and (beta := node.attrs.get("beta", 1)):
         return y + scaled(bias, beta).fitted_to(y.shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracetune.base.dtypes import DType
+from tracetune.base.errors import ModelError
 from tracetune.frontends import quantized
 from tracetune.frontends.onnx.converters.linear import scaled
 from tracetune.frontends.onnx.converters.normalization import softmax
@@ -12,8 +13,10 @@ from tracetune.frontends.onnx.converters.quantization import requantized
 from tracetune.frontends.onnx.converters.windows import averaged
 from tracetune.frontends.onnx.node import MICROSOFT, Node, converts
 from tracetune.frontends.writer import Tensor
-from tracetune.ir.ops import activation, manipulation, quantization, reduction
+from tracetune.ir import symbolic
+from tracetune.ir.ops import activation, contraction, elementwise, manipulation, quantization, reduction
 from tracetune.ir.ops.sizes import axis_in
+from tracetune.ir.symbolic import Dim
 
 _PER_TENSOR = {"axis": 0, "block_size": 0}
 
@@ -42,6 +45,34 @@ def _gemm(node: Node) -> Tensor:
     if node.optional(7):
         return requantized(total, left, quantized.single(node[4]), node[7], node[8])
     return _to_float(total, left, node[4], None)
+
+
+@converts("MatMulNBits", domain=MICROSOFT)
+def _matmul_packed(node: Node) -> Tensor:
+    """The weights are unpacked to floats, which happens when the model is built."""
+    node.refuse_inputs(g_idx=4)
+    node.choice("weight_prepacked", [0], 0)
+    bits, columns, block = node.choice("bits", [2, 4, 8], 4), node.attr("N"), node.attr("block_size")
+    if min(columns, block) < 1:
+        raise ModelError("N and block_size must be positive")
+    blocks, dtype = symbolic.ceil_div(node.attr("K"), block), node[0].dtype
+
+    def unpacked(x: Tensor, length: Dim) -> Tensor:
+        if x.dtype is DType.UINT8:
+            shifts = node.writer.constant(range(0, 8, bits), DType.UINT8)
+            x = x.reshape(x.size, 1).apply(elementwise.shift_right, shifts) & (2**bits - 1)
+        return (
+            x.reshape(columns, x.size // columns)
+            .slice(1, 0, blocks * length)
+            .reshape(columns, blocks, length)
+            .astype(dtype)
+        )
+
+    zero = unpacked(node[3], 1) if node.optional(3) else 2 ** (bits - 1)
+    weight = (unpacked(node[1], block) - zero) * node[2].reshape(columns, blocks, 1)
+    weight = weight.reshape(columns, blocks * block).slice(1, 0, node.attr("K"))
+    y = node[0].apply(contraction.matmul, weight.transpose(1, 0))
+    return y + node[5] if node.optional(5) else y
 
 
 @converts("QLinearAdd", "QLinearMul", domain=MICROSOFT)

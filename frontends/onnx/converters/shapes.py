@@ -10,7 +10,7 @@ from tracetune.frontends.onnx.node import Node, converts
 from tracetune.frontends.writer import Tensor
 from tracetune.ir import symbolic
 from tracetune.ir.ops.broadcast import broadcast_shapes
-from tracetune.ir.ops.sizes import choose, equals, is_negative
+from tracetune.ir.ops.sizes import choose, equals, is_negative, quotient
 from tracetune.ir.symbolic import Dim
 
 
@@ -43,7 +43,7 @@ def _reshape(node: Node) -> Tensor:
             given[axis] = symbolic.maximum(size, 0) + missing[axis] + equals(size, 0) * copied
     writer.require(symbolic.maximum(symbolic.total(missing), 1), 1, "a reshape can infer only one size")
     known = writer.settle(given)
-    inferred = x.size // symbolic.product(known)
+    inferred = quotient(x.size, symbolic.product(known))
     return x.reshape(*writer.settle(map(choose, missing, [inferred] * len(known), known)))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tracetune.base.dtypes import DType
 from tracetune.base.errors import ModelError
 from tracetune.frontends.control import branch
 from tracetune.frontends.onnx.converters.shapes import as_shape
@@ -63,8 +64,10 @@ def _transform(x: Tensor, length: Dim, inverse: bool, onesided: bool) -> Tensor:
     x = x.slice(-2, 0, half if is_real else length)
     inputs, outputs, results = x.shape[-2], half if onesided and not inverse else length, 1 if is_real else 2
     sizes = {"inputs": inputs, "outputs": outputs, "length": length}
-    basis = x.writer.call(signal.fourier_basis, **sizes, inverse=inverse, mirrored=is_real, dtype=x.dtype)
-    matrix = basis.slice(1, 0, parts).slice(3, 0, results).reshape(inputs * parts, outputs * results)
-    return (
-        x.reshape(*batch, inputs * parts).apply(contraction.matmul, matrix).reshape(*batch, outputs, results)
+    basis = x.writer.call(
+        signal.fourier_basis, **sizes, inverse=inverse, mirrored=is_real, dtype=DType.FLOAT64
     )
+    matrix = basis.slice(1, 0, parts).slice(3, 0, results).reshape(inputs * parts, outputs * results)
+    # A direct sum gathers more rounding error than a fast transform would, so it is taken in float64.
+    y = x.astype(DType.FLOAT64).reshape(*batch, inputs * parts).apply(contraction.matmul, matrix)
+    return y.astype(x.dtype).reshape(*batch, outputs, results)
