@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -73,7 +74,8 @@ def _run_stage(stage: Stage, memory: Mapping[Buffer, Array]) -> None:
     arrays = [*map(_axes_of, factors), stage.axes] if factors else [axes]
     for block in grid.blocks(axes, arrays, _PRODUCT_BLOCK if factors else _BLOCK, memory):
         spans = list(block.ranges.values())
-        parts = [output[*(slice(s.start, s.stop) for s in spans[:spatial]), ...] for output in outputs]
+        box: Any = (*(slice(span.start, span.stop) for span in spans[:spatial]), ...)
+        parts = [output[box] for output in outputs]
         results = block.compute(factors or stage.values)
         if stage.reducer:
             if factors:

@@ -1,0 +1,208 @@
+"""Measures on this machine: several workers compile at once, and one checks and times."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import queue
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Self, TypeVar
+from weakref import WeakKeyDictionary
+
+from tracetune.base.errors import UsageError
+from tracetune.base.target import Target, host, thread_count
+from tracetune.runners import bench, compiling
+from tracetune.runners.compiling import Binary
+from tracetune.runners.faults import Failed, OutOfTime, Unmeasurable
+from tracetune.runners.protocol import Job, Measurement
+from tracetune.runners.turns import Turns
+from tracetune.runners.worker import Worker
+from tracetune.schedules.trace import Trace
+
+T = TypeVar("T")
+Sizes = tuple[tuple[int, ...], ...]
+
+# Timing is serial, so more would only wait.
+_MOST_COMPILERS = 6
+_KEPT_BINARIES = 2048
+_COMPILE_SECONDS = 10.0
+_REFERENCE_SECONDS = 300.0
+_RUN_SECONDS, _RUN_FACTOR, _UNKNOWN_RUN_SECONDS = 2.0, 50, 60.0
+
+
+class CpuRunner:
+    """Close it, or use it in a `with` statement.
+
+    `timeout` is the seconds that one candidate may run; by default it follows the best cost so far.
+    `memory_limit` is the bytes that one worker may use; by default half of the machine's.
+    """
+
+    unit = "seconds"
+
+    def __init__(self, timeout: float | None = None, memory_limit: int | None = None) -> None:
+        self.machine = host().name
+        self._timeout = timeout
+        self._memory_limit = memory_limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        self._packed: WeakKeyDictionary[Job, bytes] = WeakKeyDictionary()
+        self._best: WeakKeyDictionary[Job, float] = WeakKeyDictionary()
+        self._binaries: OrderedDict[tuple[Job, str, Sizes], Future[Binary]] = OrderedDict()
+        self._turns = Turns()
+        self._bench = Worker(bench.__name__, self._memory_limit)
+        count = min(thread_count(), _MOST_COMPILERS)
+        self.compilers = [Worker(compiling.__name__, self._memory_limit) for _ in range(count)]
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self.compilers:
+            self._idle.put(worker)
+        # Each thread only waits for a worker.
+        self._compiling, self._preparing = ThreadPoolExecutor(count), ThreadPoolExecutor(1)
+        self._prepared: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        workers = [self._bench, *self.compilers]
+        for worker in workers:
+            worker.kill()
+        for executor in (self._compiling, self._preparing):
+            executor.shutdown(cancel_futures=True)
+        for worker in workers:
+            worker.close()
+        self._turns.close()
+
+    def measure(
+        self, job: Job, traces: Sequence[Trace], best: float | None = None, deadline: float = math.inf
+    ) -> Iterator[Measurement]:
+        packed = self._begin(job, (), deadline)
+        binaries = [self._compile(job, trace, (), deadline) for trace in traces]
+        if best is not None:
+            self._best[job] = best
+
+        def time_one(binary: Future[Binary]) -> Measurement:
+            cost = self._run(job, deadline, bench.measure, packed, binary.result(), self._best.get(job))
+            self._best[job] = min(cost, self._best.get(job, cost))
+            return Measurement(cost)
+
+        def results() -> Iterator[Measurement]:
+            found = []
+            with self._quiet(binaries, deadline):
+                for binary in binaries:
+                    found.append(self._attempt(job, (), deadline, time_one, binary))
+            yield from found
+
+        return results()
+
+    def confirm(self, job: Job, traces: Sequence[Trace], deadline: float = math.inf) -> list[Measurement]:
+        others = _other_sizes(job.sizes)
+        packed = self._begin(job, others, deadline)
+        static = [self._compile(job, trace, (), deadline) for trace in traces]
+        symbolic = [self._compile(job, trace, others, deadline) for trace in traces if others]
+
+        def verify(n: int) -> Measurement:
+            self._run(
+                job,
+                deadline,
+                bench.verify,
+                packed,
+                static[n].result(),
+                symbolic[n].result() if others else None,
+            )
+            return Measurement()
+
+        with self._quiet(static + symbolic, deadline):
+            results = [self._attempt(job, others, deadline, verify, n) for n in range(len(traces))]
+            right = [n for n, result in enumerate(results) if not result.failure]
+            if not right:
+                return results
+            try:
+                binaries = [static[n].result() for n in right]
+                costs = self._run(job, deadline, bench.time_in_turns, packed, binaries, share=4 * len(right))
+            except Failed:
+                # There is no telling which was at fault, so nothing is confirmed.
+                return []
+            for n, cost in zip(right, costs, strict=True):
+                results[n] = Measurement(cost)
+            return results
+        return []
+
+    def _begin(self, job: Job, others: Sizes, deadline: float) -> bytes:
+        """Has the references worked out while the candidates compile."""
+        require_runnable(job.target)
+        if job not in self._packed:
+            self._packed[job] = compiling.pack(job)
+        self._turns.share(deadline)
+        self._prepared = self._preparing.submit(self._prepare, job, others, deadline)
+        return self._packed[job]
+
+    def _prepare(self, job: Job, others: Sizes, deadline: float) -> None:
+        try:
+            self._bench.call(
+                bench.prepare, self._packed[job], others, timeout=_REFERENCE_SECONDS, deadline=deadline
+            )
+        except Failed as failure:
+            raise Unmeasurable(f"its reference failed ({failure.cause}): {failure.message}") from None
+
+    def _compile(self, job: Job, trace: Trace, others: Sizes, deadline: float) -> Future[Binary]:
+        def work() -> Binary:
+            worker = self._idle.get()
+            try:
+                arguments = self._packed[job], trace, others
+                return worker.call(
+                    compiling.compile_trace, *arguments, timeout=_COMPILE_SECONDS, deadline=deadline
+                )
+            finally:
+                self._idle.put(worker)
+
+        key = job, trace.fingerprint, others
+        known = self._binaries.pop(key, None)
+        is_usable = known is not None and not (known.done() and known.exception())
+        self._binaries[key] = known if known and is_usable else self._compiling.submit(work)
+        if len(self._binaries) > _KEPT_BINARIES:
+            self._binaries.popitem(last=False)
+        return self._binaries[key]
+
+    @contextlib.contextmanager
+    def _quiet(self, binaries: Sequence[Future[Binary]], deadline: float) -> Iterator[None]:
+        """Waits until nothing else runs. The deadline ends the block early and silently."""
+        wait(binaries)
+        with contextlib.suppress(OutOfTime):
+            assert self._prepared is not None
+            self._prepared.result()
+        with contextlib.suppress(OutOfTime), self._turns.alone(deadline):
+            yield
+
+    def _attempt(
+        self, job: Job, others: Sizes, deadline: float, work: Callable[[T], Measurement], item: T
+    ) -> Measurement:
+        """`work(item)`, or its failure. A worker that was lost on the way is made ready again."""
+        if self._bench.is_new:
+            self._prepare(job, others, deadline)
+        try:
+            return work(item)
+        except Failed as failure:
+            return Measurement(failure=str(failure.cause), message=failure.message)
+
+    def _run(self, job: Job, deadline: float, function: Callable[..., T], *args: object, share: int = 1) -> T:
+        best = self._best.get(job)
+        limit = self._timeout or (_RUN_SECONDS + _RUN_FACTOR * best if best else _UNKNOWN_RUN_SECONDS)
+        return self._bench.call(function, *args, timeout=limit * share, deadline=deadline)
+
+
+def require_runnable(target: Target) -> None:
+    if not target.runs_here:
+        raise UsageError(
+            f"code for {target.name} cannot run on this {host().name}, so it cannot be tuned here; "
+            "an untuned build for it works anywhere"
+        )
+
+
+def _other_sizes(sizes: tuple[int, ...]) -> Sizes:
+    """The smallest, small odd ones, and just beyond the tuned ones. Equal sizes stay equal."""
+    rules: list[Callable[[int], int]] = [lambda n: 1, lambda n: min(n + 2, 19), lambda n: n + (n > 1)]
+    return tuple(dict.fromkeys(tuple(map(rule, sizes)) for rule in rules)) if sizes else ()
