@@ -25,10 +25,13 @@ if TYPE_CHECKING:
     from tracetune.frontends.onnx.importer import from_onnx as from_onnx
     from tracetune.inspection import RecordView as RecordView
     from tracetune.ir.script.parser import parse as parse
+    from tracetune.ir.script.parser import parse_kernel as parse_kernel
     from tracetune.ir.script.printer import show as show
     from tracetune.runners.cpu import CpuRunner as CpuRunner
     from tracetune.runtime.model import Model as Model
     from tracetune.runtime.model import load as load
+    from tracetune.runtime.registry import register_function as register_function
+    from tracetune.runtime.values import Shape as Shape
     from tracetune.schedules.schedule import Schedule as Schedule
     from tracetune.schedules.trace import Trace as Trace
     from tracetune.tuner.operators import einsum as einsum
@@ -54,10 +57,12 @@ _EXPORTS = {
     "dump": ("dumping",),
     "frontends.onnx.importer": ("from_onnx",),
     "inspection": ("RecordView",),
-    "ir.script.parser": ("parse",),
+    "ir.script.parser": ("parse", "parse_kernel"),
     "ir.script.printer": ("show",),
     "runners.cpu": ("CpuRunner",),
     "runtime.model": ("Model", "load"),
+    "runtime.registry": ("register_function",),
+    "runtime.values": ("Shape",),
     "schedules.schedule": ("Schedule",),
     "schedules.trace": ("Trace",),
     "tuner.operators": ("einsum",),

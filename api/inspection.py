@@ -9,8 +9,7 @@ from tracetune.base.errors import IRError, ScheduleError
 from tracetune.codegen.kernel.generate import generate_kernel
 from tracetune.codegen.llvm.machine import compile_assembly
 from tracetune.database.records import Record, Trial
-from tracetune.ir.loop.kernel import Kernel
-from tracetune.ir.script.parser import parse
+from tracetune.ir.script.parser import parse_kernel
 from tracetune.schedules.lower import lower
 from tracetune.schedules.schedule import Schedule
 from tracetune.schedules.trace import Trace
@@ -31,11 +30,11 @@ class RecordView:
     def schedule(self) -> Schedule:
         workload = self.record.workload
         try:
-            kernel = parse(workload.script)
+            kernel = parse_kernel(workload.script)
         except IRError as error:
             raise ScheduleError(f"the stored kernel cannot be read: {error}") from error
-        if not isinstance(kernel, Kernel) or len(kernel.symbols) != len(workload.sizes):
-            raise ScheduleError("the record holds no kernel that takes its sizes")
+        if len(kernel.symbols) != len(workload.sizes):
+            raise ScheduleError("the stored kernel does not take the record's sizes")
         trace = Trace.from_json(self.record.trace)
         return trace.replay(kernel.specialize(workload.sizes), self.record.target.to_target())
 

@@ -89,6 +89,12 @@ class Database:
             writer.add_uses(session_id, uses)
         return session_id
 
+    def set_uses(self, session_id: int, uses: Iterable[Use]) -> None:
+        """Replaces the workloads of a session's model, which a graph-level choice has changed."""
+        with writing(self._store) as writer:
+            writer.connection.execute(schema.uses.delete().filter_by(session_id=session_id))
+            writer.add_uses(session_id, uses)
+
     def finish_session(self, session_id: int, state: SessionState = "finished") -> None:
         with self._store.writing() as connection:
             update = schema.sessions.update().filter_by(id=session_id)

@@ -37,6 +37,7 @@ def tune(
     trials: Annotated[int | None, Option(metavar="N", help="Stop after this many candidates.")] = None,
     seed: Annotated[int, Option(metavar="N", help="Seeds the search.")] = 0,
     threads: options.Threads = None,
+    knobs: Annotated[bool, Option("--knobs", help="Also tune graph-level choices, such as fusion.")] = False,
     artifact: Annotated[
         Path | None, Option("--output", "-o", metavar="ARTIFACT", help="Build this file afterwards.")
     ] = None,
@@ -47,7 +48,16 @@ def tune(
     if artifact:
         options.check_output(artifact, model, options.database_file(db))
     result, peak = tune_with_progress(
-        model, db, target, threads, shapes=shapes, time=time, trials=trials, seed=seed, started=context.obj
+        model,
+        db,
+        target,
+        threads,
+        shapes=shapes,
+        time=time,
+        trials=trials,
+        seed=seed,
+        knobs=knobs,
+        started=context.obj,
     )
     fields = asdict(result) | {
         "cost": result.cost,

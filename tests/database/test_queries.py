@@ -59,6 +59,10 @@ def test_sessions_and_their_models(db):
     assert (second.state, second.finished, second.target.unit) == ("running", None, "packets")
     assert db.uses(first.id) == [Use(DENSE, 6, ("/layer.0/MatMul", "[bold]é")), Use(SOFTMAX)]
     assert [choice.shapes for choice in db.choices("key-bert")] == [{"length": [16, 128]}]
+    assert db.recent_settings("key-bert", CPU.name, 5) == [{"seed": 7}]
+    assert db.recent_settings("key-bert", DSP.name, 5) == []
+    db.set_uses(first.id, [Use(SOFTMAX, 2)])
+    assert db.uses(first.id) == [Use(SOFTMAX, 2)]
 
 
 def test_failures_by_cause(db):
