@@ -205,12 +205,11 @@ class _TileEmitter:
     def _across_lanes(self, partials: list[Values]) -> Values:
         while len(partials) > 1:
             partials = [*partials[2:], self._combine(partials[0], partials[1])]
-        values, width = partials[0], self.vector.width
-        while width := width // 2:
-            halves = (range(width), range(width, 2 * width))
-            values = self._combine(
-                *([lanes.shuffle(self.fn, v, None, half) for v in values] for half in halves)
-            )
+        # Full-width swaps: LLVM 22 turns a sum of byte products by ever narrower halves into wrong code.
+        values, distance = partials[0], self.vector.width
+        while distance := distance // 2:
+            swapped = [lane ^ distance for lane in range(self.vector.width)]
+            values = self._combine(values, [lanes.shuffle(self.fn, v, None, swapped) for v in values])
         return [lanes.extract(self.fn, value, 0) for value in values]
 
     @staticmethod
