@@ -6,6 +6,8 @@ from onnx import TensorProto, helper, numpy_helper
 from tracetune.base.dtypes import DType
 from tracetune.ir.loop.define import compute, define, reduce
 from tracetune.ir.loop.expr import Buffer, apply
+from tracetune.runners.protocol import Measurement
+from tracetune.schedules.search.estimate import estimate
 
 F32 = DType.FLOAT32
 
@@ -56,3 +58,30 @@ def two_layers(rows="rows", hidden=96):
         return hidden @ second, hidden
 
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), in_numpy
+
+
+class PretendRunner:
+    """Costs traces without running them: the analytic estimate, scattered by the trace's fingerprint."""
+
+    unit, machine = "points", "pretend"
+
+    def __init__(self, failure=lambda trace, is_confirming: None, luck=lambda trace: 1.0):
+        self.failure, self.luck = failure, luck
+        self.measured, self.confirmed = [], []
+
+    def cost(self, job, trace):
+        schedule = trace.replay(job.kernel.specialize(job.sizes), job.target)
+        return estimate(schedule, job.threads) * (1 + int(trace.fingerprint, 16) % 1000 / 1000)
+
+    def measure(self, job, traces, best=None, deadline=None):
+        self.measured += [(job.kernel, job.sizes, trace.fingerprint) for trace in traces]
+        return [self._result(job, trace, False) for trace in traces]
+
+    def confirm(self, job, traces, deadline=None):
+        self.confirmed.append([trace.fingerprint for trace in traces])
+        return [self._result(job, trace, True) for trace in traces]
+
+    def _result(self, job, trace, is_confirming):
+        if cause := self.failure(trace, is_confirming):
+            return Measurement(None, cause, "as the test asked")
+        return Measurement(self.cost(job, trace) * (1.0 if is_confirming else self.luck(trace)))

@@ -1,0 +1,47 @@
+"""The forms in which a model or a database may be passed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from tracetune.database.database import Database
+from tracetune.database.store import Location
+from tracetune.ir.graph.nodes import Module
+from tracetune.ir.loop.kernel import Kernel
+from tracetune.ir.script.files import is_script, load_script
+from tracetune.tuner.programs import Program
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+ModelSource: TypeAlias = "Module | Kernel | str | os.PathLike[str] | ModelProto"
+DatabaseSource: TypeAlias = Database | Location
+Passes: TypeAlias = Callable[[Module], Module] | None
+
+
+def read_program(model: ModelSource, passes: Passes = None) -> Program:
+    if isinstance(model, Kernel):
+        return Program.of(model, model.name, passes)
+    if isinstance(model, Module):
+        return Program.of(model, str(model.attrs.get("name", "module")), passes)
+    path = Path(model) if isinstance(model, (str, os.PathLike)) else None
+    if path and is_script(path):
+        return Program.of(load_script(path), path.name, passes)
+    from tracetune.frontends.onnx.importer import from_onnx
+
+    module = from_onnx(model)
+    return Program.of(module, path.name if path else model.graph.name or "model", passes)  # type: ignore[union-attr]
+
+
+@contextmanager
+def opened(db: DatabaseSource, create: bool) -> Iterator[Database]:
+    """A database that the caller opened stays open."""
+    if isinstance(db, Database):
+        yield db
+    else:
+        with Database(db, create=create) as database:
+            yield database

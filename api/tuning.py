@@ -1,0 +1,151 @@
+"""Searching for fast schedules, and recording them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+from tracetune.base.errors import ScheduleError, UsageError
+from tracetune.base.target import Target, thread_count
+from tracetune.ir.graph.nodes import Module
+from tracetune.ir.passes.kinds import module_pass
+from tracetune.runners.cpu import CpuRunner, require_runnable
+from tracetune.runners.protocol import Runner
+from tracetune.schedules.schedule import Schedule
+from tracetune.schedules.search.space import Rule
+from tracetune.sources import DatabaseSource, ModelSource, Passes, opened, read_program
+from tracetune.tuner.allocation import Budget
+from tracetune.tuner.candidates import Candidate, feature_row
+from tracetune.tuner.cost_model import BoostedModel, CostModel
+from tracetune.tuner.graph_choices import tune_with_choices
+from tracetune.tuner.progress import Progress, RecordedSchedule, TuningResult
+from tracetune.tuner.session import Session, Setup
+from tracetune.tuner.shapes import ShapeOption, resolve_shapes
+from tracetune.tuner.tasks import Task, extract_tasks, weight_bytes
+
+
+def tune(
+    model: ModelSource,
+    db: DatabaseSource = None,
+    *,
+    target: str | Target = "native",
+    shapes: ShapeOption = None,
+    time: float | None = 60,
+    trials: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    progress: Callable[[Progress], None] | None = None,
+    started: float | None = None,
+    knobs: bool = False,
+    passes: Passes = None,
+    runner: Runner | None = None,
+    cost_model: CostModel | None = None,
+    rules: Sequence[Rule] = (),
+) -> TuningResult:
+    """Tunes a model's kernels at `shapes`, and commits every trial to `db`, which is created if need be.
+
+    It stops after `time` seconds from `started` (a reading of `time.monotonic()`, by default now),
+    after `trials` candidates, or when nothing improves. With `knobs` it also tunes the choices that
+    passes offer, those of the user's own `passes` included. Ctrl-C raises `TuningInterrupted`.
+    """
+    budget = Budget(monotonic() if started is None else started, *_checked_limits(time, trials))
+    if not isinstance(seed, numbers.Integral):
+        raise UsageError(f"the seed must be a whole number, not {seed!r}")
+    machine, threads, seed = Target.parse(target), thread_count(threads), int(seed) % 2**31
+    # The runner comes first, since its workers start while the model is read.
+    with _running(runner, machine) as runner:
+        program = read_program(model, passes)
+        sizes = resolve_shapes(program.module, shapes)
+        with opened(db, create=True) as database:
+            setup = Setup(
+                database, runner, machine, threads, seed, cost_model or BoostedModel(seed), rules, progress
+            )
+            if knobs:
+                return tune_with_choices(setup, program, sizes, budget)
+            module, _ = program.lowered_as_recorded(database, machine, threads, sizes)
+            found = extract_tasks(module, sizes.combinations())
+            session = Session(setup, program, sizes, budget, weight_bytes(found))
+            with session.recording():
+                return session.result(session.tune(found, budget))
+
+
+def tasks(
+    model: ModelSource, *, target: str | Target = "native", shapes: ShapeOption = None, passes: Passes = None
+) -> list[Task]:
+    """The model's distinct kernels at `shapes`, in the order of first use."""
+    program = read_program(model, passes)
+    sizes = resolve_shapes(program.module, shapes)
+    return extract_tasks(program.lowered(Target.parse(target)), sizes.combinations())
+
+
+def record_schedule(
+    schedule: Schedule,
+    db: DatabaseSource = None,
+    *,
+    task: Task | None = None,
+    shapes: ShapeOption = None,
+    threads: int | None = None,
+    runner: Runner | None = None,
+) -> RecordedSchedule:
+    """Checks, times and records a hand-written schedule, beside the default and the best so far.
+
+    It is a schedule of your own kernel, which is measured at `shapes`, or of one of a model's `tasks`.
+    A build uses it if it is the fastest. If it fails, that is recorded and raises `ScheduleError`.
+    """
+    program, threads = read_program(task.kernel if task else schedule.kernel), thread_count(threads)
+    if task and shapes:
+        raise UsageError("a task has its sizes already, so give either a task or shapes")
+    given = (
+        dict(zip((symbol.name for symbol in task.kernel.symbols), task.sizes, strict=True))
+        if task
+        else shapes
+    )
+    sizes = resolve_shapes(program.module, given)
+    task, *others = [task] if task else extract_tasks(program.module, sizes.combinations())
+    if others or task.obstacle:
+        raise UsageError(
+            f"cannot record a schedule of {task.kernel.name}: {task.obstacle or 'give one size per axis'}"
+        )
+    replayed = schedule.trace.replay(task.static, schedule.target)
+    candidate = Candidate(replayed.trace, feature_row(replayed, threads), "by hand")
+    with _running(runner, schedule.target) as runner, opened(db, create=True) as database:
+        setup = Setup(database, runner, schedule.target, threads)
+        session = Session(setup, program, sizes, Budget(monotonic(), None, 1), weight_bytes([task]))
+        with session.recording():
+            (tuner,) = session.take_on([task])
+            result = tuner.enter_by_hand(candidate)
+    if result.cost is None:
+        raise ScheduleError(f"the schedule failed ({result.failure}): {result.message}")
+    return RecordedSchedule(result.cost, runner.unit, tuner.best_cost or result.cost, tuner.default_cost)
+
+
+@module_pass(name="tune_kernels")
+class TuneKernels:
+    """Tunes the module that passes through, and leaves it as it is. It takes the options of `tune`."""
+
+    def __init__(self, db: DatabaseSource = None, **options: Any) -> None:
+        self._db, self._options = db, options
+
+    def __call__(self, module: Module) -> Module:
+        tune(module, self._db, **self._options)
+        return module
+
+
+def _running(runner: Runner | None, target: Target) -> contextlib.AbstractContextManager[Runner]:
+    """A runner that the caller made stays open."""
+    if runner:
+        return contextlib.nullcontext(runner)
+    require_runnable(target)
+    return CpuRunner()
+
+
+def _checked_limits(time: float | None, trials: int | None) -> tuple[float | None, int | None]:
+    if time is not None and not (isinstance(time, numbers.Real) and float(time) > 0):
+        raise UsageError(f"time must be a positive number of seconds, not {time!r}")
+    if trials is not None and not (isinstance(trials, numbers.Integral) and trials > 0):
+        raise UsageError(f"trials must be a positive whole number, not {trials!r}")
+    return None if time in (None, math.inf) else float(time or 0), trials and int(trials)

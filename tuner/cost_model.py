@@ -1,0 +1,135 @@
+"""Predicts costs from features, so that only the most promising candidates are measured."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from tracetune.ir.loop.arithmetic import Array
+
+if TYPE_CHECKING:
+    import xgboost
+
+MOST_SHARED_ROWS = 2000
+_MOST_OWN_ROWS = 400
+_FEWEST_ROWS = 6
+# The shared trees are fitted again when the rows have grown by this factor.
+_REFIT_GROWTH = 1.5
+
+
+class CostModel(Protocol):
+    """`features` has a row for each candidate, which ends with the analytic estimate in seconds.
+
+    The candidates of one `workload` compute the same thing. The model is never called while timing.
+    """
+
+    def learn(self, workload: Hashable, features: Array, costs: Array) -> None:
+        """Takes in more measurements."""
+
+    def predict(self, workload: Hashable, features: Array) -> Array:
+        """A cost for each row. Only their order matters to the search."""
+
+
+class AnalyticModel:
+    """The estimate alone."""
+
+    def learn(self, workload: Hashable, features: Array, costs: Array) -> None:
+        pass
+
+    def predict(self, workload: Hashable, features: Array) -> Array:
+        return features[:, -1]
+
+
+@dataclass
+class _History:
+    features: list[Array] = field(default_factory=list)
+    costs: list[float] = field(default_factory=list)
+    trees: xgboost.Booster | None = None
+    offset: float = 0.0
+    is_fitted: bool = False
+
+
+class BoostedModel:
+    """XGBoost learns the logarithm of what the analytic estimate misses, in two steps.
+
+    Trees over all workloads carry knowledge from one to another, and are fitted seldom. A few more,
+    fitted after every round, learn what is still missed on the workload at hand.
+    """
+
+    def __init__(self, seed: int = 0) -> None:
+        self._seed = seed
+        self._histories: defaultdict[Hashable, _History] = defaultdict(_History)
+        self._shared: xgboost.Booster | None = None
+        self._rows = self._shared_rows = 0
+
+    def learn(self, workload: Hashable, features: Array, costs: Array) -> None:
+        history = self._histories[workload]
+        history.features.extend(features)
+        history.costs.extend(costs)
+        history.is_fitted = False
+        self._rows += len(costs)
+
+    def predict(self, workload: Hashable, features: Array) -> Array:
+        history = self._histories[workload]
+        is_stale = self._rows > min(self._shared_rows * _REFIT_GROWTH, self._shared_rows + MOST_SHARED_ROWS)
+        if is_stale and self._rows - len(history.costs) >= _FEWEST_ROWS:
+            self._fit_shared()
+        if not history.is_fitted and history.costs:
+            self._fit_own(history)
+        own = history.trees.inplace_predict(features) if history.trees else 0
+        return np.exp(self._prior(features) + history.offset + own)
+
+    def _prior(self, features: Array) -> Array:
+        return _log_estimate(features) + (self._shared.inplace_predict(features) if self._shared else 0)
+
+    def _fit_shared(self) -> None:
+        parts = []
+        for history in self._histories.values():
+            history.is_fitted = False
+            if len(history.costs) > 1:
+                features, costs = np.array(history.features), np.array(history.costs)
+                missed, weights = np.log(costs) - _log_estimate(features), _weights(costs)
+                # A workload's general level depends on the machine and the model, not on the schedule.
+                parts.append((features, missed - np.average(missed, weights=weights), weights))
+        if parts:
+            features, missed, weights = map(np.concatenate, zip(*parts, strict=True))
+            drawn = np.random.default_rng(self._seed).permutation(len(missed))[:MOST_SHARED_ROWS]
+            self._shared = self._train(features[drawn], missed[drawn], weights[drawn], trees=50, depth=6)
+        self._shared_rows = self._rows
+
+    def _fit_own(self, history: _History) -> None:
+        features, costs = np.array(history.features), np.array(history.costs)
+        if len(costs) > _MOST_OWN_ROWS:
+            half = _MOST_OWN_ROWS // 2
+            kept = np.union1d(np.argsort(costs)[:half], np.arange(len(costs) - half, len(costs)))
+            features, costs = features[kept], costs[kept]
+        missed, weights = np.log(costs) - self._prior(features), _weights(costs)
+        history.offset = float(np.average(missed, weights=weights))
+        if len(costs) >= _FEWEST_ROWS:
+            history.trees = self._train(features, missed - history.offset, weights, trees=20, depth=4)
+        history.is_fitted = True
+
+    def _train(
+        self, features: Array, labels: Array, weights: Array, trees: int, depth: int
+    ) -> xgboost.Booster:
+        import xgboost
+
+        # One thread: OpenMP's would spin on after the fit, while candidates are timed.
+        settings = {"nthread": 1, "seed": self._seed, "base_score": 0, "verbosity": 0, "max_bin": 32}
+        shape = {"max_depth": depth, "eta": 5 / trees, "colsample_bynode": 0.5, "min_child_weight": 0.3}
+        return xgboost.train(
+            settings | shape, xgboost.DMatrix(features, labels, weight=weights, nthread=1), trees
+        )
+
+
+def _log_estimate(features: Array) -> Array:
+    return np.log(np.maximum(features[:, -1], 1e-12))
+
+
+def _weights(costs: Array) -> Array:
+    """The order among fast candidates matters; of a slow one it is enough to know that it is slow."""
+    return np.maximum(costs.min() / costs, 0.1)

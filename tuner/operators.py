@@ -1,0 +1,47 @@
+"""Users' own operators, as kernels and as programs of one kernel."""
+
+from __future__ import annotations
+
+import re
+
+from tracetune.base.dtypes import DType
+from tracetune.base.errors import UsageError
+from tracetune.ir.graph import relations
+from tracetune.ir.graph.builder import Builder
+from tracetune.ir.graph.nodes import KernelCall, Module, Var
+from tracetune.ir.graph.types import ScalarType, TensorType
+from tracetune.ir.loop.kernel import Kernel
+from tracetune.ir.symbolic import Dim, Symbol
+
+
+def einsum(equation: str, dtype: DType | str = "float32", **sizes: int) -> Kernel:
+    """The kernel of an equation such as `ik,kj->ij`. A letter with no size given is a symbolic axis."""
+    from tracetune.ir.ops.einsum import einsum as einsum_operator
+
+    terms = equation.replace(" ", "").partition("->")[0].split(",")
+    if not all(re.fullmatch("[A-Za-z]*", term) for term in terms):
+        raise UsageError(f"each operand in {equation!r} must be spelled out as letters, one for each axis")
+    dims: dict[str, Dim] = {letter: Symbol(letter) for letter in dict.fromkeys("".join(terms))}
+    for letter, size in sizes.items():
+        if letter not in dims:
+            raise UsageError(f"{equation!r} has no axis {letter!r}")
+        if type(size) is not int or size < 0:
+            raise UsageError(f"the size of {letter} must be a whole number, not {size!r}")
+    dims |= sizes
+    operands = [
+        Var("x", TensorType(tuple(dims[letter] for letter in term), DType.of(dtype))) for term in terms
+    ]
+    call = einsum_operator.legalize(Builder(operands), einsum_operator(*operands, equation=equation))
+    assert isinstance(call, KernelCall)
+    return call.kernel
+
+
+def module_of(kernel: Kernel) -> Module:
+    """Its parameters are the kernel's inputs, and then a number for each size that those do not tell."""
+    tensors = [Var(buffer.name, TensorType(buffer.shape, buffer.dtype)) for buffer in kernel.inputs]
+    told = relations.bare_symbols(*(tensor.type for tensor in tensors))
+    numbers = [Var(s.name, ScalarType(DType.INT64, s)) for s in kernel.symbols if s not in told]
+    builder = Builder(tensors + numbers)
+    result = builder.call_kernel(kernel, *tensors, sizes=kernel.symbols, name=kernel.name)
+    names = tuple(output.name for output in kernel.outputs)
+    return Module({"main": builder.function(result, attrs={"output_names": names})})

@@ -1,0 +1,169 @@
+"""Tunes one task, a round of measurements at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+import zlib
+from collections.abc import Sequence
+
+from tracetune.base.errors import ScheduleError
+from tracetune.codegen.kernel.generate import GENERATOR_VERSION
+from tracetune.database.records import Record
+from tracetune.runners.faults import Cause, Unmeasurable
+from tracetune.runners.protocol import Job, Measurement
+from tracetune.schedules.search.space import Rule, Space
+from tracetune.schedules.trace import Trace
+from tracetune.tuner import history
+from tracetune.tuner.candidates import Candidate
+from tracetune.tuner.cost_model import CostModel
+from tracetune.tuner.search import Proposal, Search
+from tracetune.tuner.standings import Recorder, Standings
+from tracetune.tuner.tasks import Task
+
+ROUND_SIZE = 8
+# New points that are looked at: before the first round, and then for each candidate measured.
+FIRST_POINTS, POINTS_PER_TRIAL = 200, 30
+_ROUND_SECONDS = 1.0
+# A guess, until rounds have been timed: the seconds to compile, and the calls made of a candidate.
+_COMPILE_SECONDS, _CALLS_PER_TRIAL = 0.04, 4
+_CONFIRM_TRIALS = 6
+# Less than this is noise.
+_REAL_GAIN = 0.99
+
+
+class TaskTuner:
+    """`records` are the task's best ones on this target from earlier sessions."""
+
+    def __init__(
+        self,
+        task: Task,
+        job: Job,
+        recorder: Recorder,
+        records: Sequence[Record],
+        rules: Sequence[Rule],
+        model: CostModel,
+        seed: int,
+    ) -> None:
+        self.task, self._job, self._recorder, self._records = task, job, recorder, records
+        # A task's search does not depend on which other tasks there are.
+        own_seed = zlib.crc32(f"{seed} {task.key} {task.sizes}".encode())
+        self._search = Search(Space(task.static, job.target, job.threads, rules), model, task, own_seed)
+        default = self._search.default
+        self.standings = Standings(task, job, recorder, default)
+        self.is_started = False
+        # Why it gets no more trials, once that is so.
+        self.note = ""
+        self.trials = self.failed = self.earlier_trials = 0
+        self.seconds_per_trial = _COMPILE_SECONDS + _CALLS_PER_TRIAL * default.estimate
+        # The best cost after each trial of this session.
+        self.curve: list[float] = []
+        self.improved_at = 0
+        self._to_beat: float | None = None
+        self._confirmed_at = 0
+
+    @property
+    def best_cost(self) -> float | None:
+        return self.standings.best_cost or (self._records[0].cost if self._records else None)
+
+    @property
+    def default_cost(self) -> float | None:
+        return self.standings.default_cost or (self._records[0].default_cost if self._records else None)
+
+    @property
+    def round_size(self) -> int:
+        return max(1, min(ROUND_SIZE, int(_ROUND_SECONDS / self.seconds_per_trial)))
+
+    @property
+    def seconds_to_confirm(self) -> float:
+        """Kept in hand, so that the last gains are not lost when time runs out."""
+        return _CONFIRM_TRIALS * self.seconds_per_trial * bool(self.standings.challengers)
+
+    def run_round(self, count: int, deadline: float) -> None:
+        try:
+            first = [] if self.is_started else self._start(deadline)
+            self._measure(first + self._propose(count - len(first)), deadline)
+        except Unmeasurable as error:
+            self.note = str(error)
+            return
+        best, holder = self.standings.best_cost, self.standings.holder_cost
+        # Confirming costs about a round, so it is done the more seldom the longer the search has run.
+        if (
+            best
+            and (not holder or best < _REAL_GAIN * holder)
+            and self.trials >= 1.25 * self._confirmed_at + 8
+        ):
+            self.confirm(deadline)
+
+    def confirm(self, deadline: float, guests: Sequence[Candidate] = ()) -> None:
+        try:
+            results = self.standings.confirm(deadline, guests)
+        except Unmeasurable as error:
+            self.note, self.standings.challengers = str(error), []
+            return
+        self._confirmed_at = self.trials
+        for candidate, result in results:
+            self._search.revise(candidate, result.cost)
+
+    def enter_by_hand(self, candidate: Candidate) -> Measurement:
+        self.trials += 1
+        results = self.standings.confirm(math.inf, [*self._holders(), candidate])
+        found = {entrant.fingerprint: result for entrant, result in results}
+        return found.get(candidate.fingerprint, Measurement(None, Cause.CRASH, "it could not be timed"))
+
+    def _start(self, deadline: float) -> list[Proposal]:
+        """Takes up earlier work. Returns the default, unless that has been measured."""
+        self.is_started = True
+        database, target, default = self._recorder.database, self._recorder.target, self.standings.default
+        trials = database.trials(self.task.workload, target)
+        self.earlier_trials = history.resume(self._search, trials, len(default.features))
+        history.start_from(self._search, database.neighbours(self.task.workload, target), "neighbour")
+        # Users' rules get a trial each, whatever the estimate thinks of them.
+        for rule in self._search.space.knobs.get("rule", ())[1:]:
+            self._search.start_from({"rule": rule}, "rule")
+        stale = [record for record in self._records if record.generator != GENERATOR_VERSION]
+        history.start_from(self._search, stale, "earlier")
+        if holders := self._holders():
+            self.confirm(deadline, holders)
+        is_new = not holders and not self._search.has_tried(default.fingerprint)
+        self._search.exclude(default.fingerprint)
+        self._search.widen(FIRST_POINTS)
+        return [Proposal(default, default.estimate)] if is_new else []
+
+    def _holders(self) -> list[Candidate]:
+        """Their costs are from another day, so they are timed again before anything is compared."""
+        holders = []
+        for record in self._records:
+            with contextlib.suppress(ScheduleError):
+                schedule = Trace.from_json(record.trace).replay(self.task.static, self._job.target)
+                holders.append(self._search.candidate(schedule, "earlier"))
+        return holders
+
+    def _propose(self, count: int) -> list[Proposal]:
+        proposals = self._search.propose(count) if count else []
+        if len(proposals) < count:
+            self._search.widen(FIRST_POINTS)
+            proposals += self._search.propose(count - len(proposals))
+        return proposals
+
+    def _measure(self, proposals: Sequence[Proposal], deadline: float) -> None:
+        if not proposals:
+            self.note = "every schedule has been tried"
+            return
+        start = time.monotonic()
+        traces = [proposal.candidate.trace for proposal in proposals]
+        pending = self._recorder.runner.measure(self._job, traces, self.standings.best_cost, deadline)
+        self._search.widen(POINTS_PER_TRIAL * len(proposals))
+        results = list(zip(proposals, pending, strict=False))
+        self.standings.enter(results)
+        if results and self.trials:  # The first round also pays for the reference.
+            self.seconds_per_trial += ((time.monotonic() - start) / len(results) - self.seconds_per_trial) / 2
+        for proposal, result in results:
+            self._search.observe(proposal.candidate, result.cost)
+            self.trials += 1
+            self.failed += result.cost is None
+            if best := self.standings.best_cost:
+                self.curve.append(best)
+                if self._to_beat is None or best < self._to_beat:
+                    self._to_beat, self.improved_at = _REAL_GAIN * best, self.trials

@@ -1,0 +1,118 @@
+"""A model's distinct kernels at the sizes that matter, weighted by how often they are called."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tracetune.base.errors import Error
+from tracetune.database.records import Use, Workload
+from tracetune.ir.graph.nodes import KernelCall, Module
+from tracetune.ir.graph.operands import all_bindings
+from tracetune.ir.loop import traffic
+from tracetune.ir.loop.evaluate import static_shape
+from tracetune.ir.loop.grid import extent_of
+from tracetune.ir.loop.kernel import Kernel, Stage
+from tracetune.ir.loop.key import kernel_key
+from tracetune.ir.script.printer import show
+from tracetune.tuner.shapes import sizes_of
+
+
+@dataclass(eq=False)
+class Task:
+    kernel: Kernel
+    sizes: tuple[int, ...]
+    calls: int = 0
+    # The model's names for the calls.
+    layers: list[str] = field(default_factory=list)
+
+    @property
+    def key(self) -> str:
+        return kernel_key(self.kernel)
+
+    @functools.cached_property
+    def static(self) -> Kernel:
+        return self.kernel.specialize(self.sizes)
+
+    @functools.cached_property
+    def refusal(self) -> str:
+        """Why the kernel does not take these sizes, if it does not."""
+        try:
+            for buffer in self.static.buffers:
+                static_shape(buffer)
+        except Error as error:
+            return str(error)
+        return next((need.message for need in self.static.requirements if not need.verdict), "")
+
+    @property
+    def obstacle(self) -> str:
+        """Why there is nothing to tune, if there is not."""
+        if self.refusal:
+            return f"it does not take these sizes: {self.refusal}"
+        if not all(isinstance(stage, Stage) for stage in self.static.stages):
+            return "its loops run as written"
+        return "" if any(map(traffic.bytes_of, self.static.outputs)) else "its result is empty"
+
+    @functools.cached_property
+    def flops(self) -> float:
+        return float(
+            sum(traffic.operations(stage) for stage in self.static.stages if isinstance(stage, Stage))
+        )
+
+    @functools.cached_property
+    def extents(self) -> tuple[int, ...]:
+        """Of the heaviest stage."""
+        stages = [stage for stage in self.static.stages if isinstance(stage, Stage)]
+        heaviest = max(stages, key=traffic.operations, default=None)
+        return tuple(map(extent_of, heaviest.axes + heaviest.reduce_axes)) if heaviest else ()
+
+    @property
+    def description(self) -> str:
+        return f"{self.kernel.name} {'x'.join(map(str, self.extents))}".strip()
+
+    @functools.cached_property
+    def workload(self) -> Workload:
+        tables = traffic.looked_up(self.static)
+        moved = [buffer for buffer in self.static.inputs + self.static.outputs if buffer not in tables]
+        return Workload(
+            self.key,
+            self.sizes,
+            operator=self.kernel.name,
+            description=self.description,
+            flops=self.flops,
+            bytes_moved=sum(map(traffic.bytes_of, moved)),
+            extents=self.extents,
+            script=show(self.kernel),
+        )
+
+    @property
+    def use(self) -> Use:
+        return Use(self.workload, self.calls, tuple(dict.fromkeys(self.layers)))
+
+
+def extract_tasks(module: Module, combinations: Iterable[Mapping[str, int]]) -> list[Task]:
+    """From a lowered module, in the order of first use. Calls are counted over all `combinations`."""
+    calls = [
+        (binding.var.name, binding.value)
+        for function in module.functions.values()
+        for binding in all_bindings(function)
+        if isinstance(binding.value, KernelCall)
+    ]
+    tasks: dict[tuple[str, tuple[int, ...]], Task] = {}
+    kernels: dict[str, Kernel] = {}
+    for axes in combinations:
+        for name, call in calls:
+            key, sizes = kernel_key(call.kernel), sizes_of(call, axes)
+            task = tasks.setdefault((key, sizes), Task(kernels.setdefault(key, call.kernel), sizes))
+            task.calls += 1
+            task.layers.append(name)
+    return list(tasks.values())
+
+
+def weight_bytes(tasks: Sequence[Task]) -> int:
+    """The weights that pass through the cache when each of the tasks' calls is made."""
+    valid = [task for task in tasks if not task.refusal]
+    return sum(
+        task.calls * sum(map(traffic.bytes_of, traffic.streamed_weights(task.static))) for task in valid
+    )
