@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from tracetune.base.errors import InputError
 from tracetune.runtime import native
 from tracetune.runtime.values import (
     DTYPES_BY_CODE,
@@ -72,6 +73,13 @@ def _packer(words: int) -> Callable[..., None]:
 @functools.cache
 def _numpy_dtype(code: int) -> np.dtype[Any]:
     return DTYPES_BY_CODE[code].numpy
+
+
+def _array(dims: list[int], dtype: int, elements: Any) -> native.Array:
+    try:
+        return np.ndarray(dims, _numpy_dtype(dtype), elements)
+    except ValueError:
+        raise InputError(f"the sizes {dims} are too large or too many for a NumPy array") from None
 
 
 def _object_at(address: int) -> Any:
@@ -175,7 +183,7 @@ class Reader:
         words = _Words.from_address(box)
         references, kind, tag, length, _, data, owner = words[:_HEADER]
         if kind == _TENSOR and references == 1 and not owner:
-            return np.ndarray(words[_HEADER : _HEADER + length], _numpy_dtype(tag), self._owned(data, box))
+            return _array(words[_HEADER : _HEADER + length], tag, self._owned(data, box))
         try:
             return self.read(box, shared=False)
         finally:
@@ -201,7 +209,7 @@ class Reader:
                 return opaque.value if unwrap else opaque
         holder = owner or box
         holder_references = _read_word(holder).value
-        array = np.ndarray(items, _numpy_dtype(tag), self._shared(data, holder, holder_references >= LENT))
+        array = _array(items, tag, self._shared(data, holder, holder_references >= LENT))
         if shared:
             array.flags.writeable = False
         return array if shared or references == holder_references == 1 else array.copy()

@@ -1,0 +1,1 @@
+from programs import build  # noqa: F401
