@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -68,7 +69,7 @@ def _demonstrate(folder: Path, time: float, threads: int | None) -> None:
 
     output.say("\n4. Checking and timing\n")
     reference = ReferenceEvaluator(network)
-    calls = {
+    calls: dict[str, Callable[..., Any]] = {
         "ONNX's NumPy reference": lambda x: reference.run(None, {"x": x}),
         "untuned": untuned,
         "tuned": tuned,

@@ -55,12 +55,12 @@ def _target(item: Any) -> str:
     return f"{item.target.name} on {item.target.machine}" if elsewhere else item.target.name
 
 
-_WORKLOAD = {
+_WORKLOAD: Columns = {
     "workload": field("workload.description"),
     **_fields("workload.operator workload.kernel_key workload.sizes workload.extents workload.flops"),
 }
-_TARGET = {"target": field("target.name"), **_fields("target.threads target.machine target.unit")}
-_TARGET_SHOWN = {"target": _target, ">threads": field("target.threads")}
+_TARGET: Columns = {"target": field("target.name"), **_fields("target.threads target.machine target.unit")}
+_TARGET_SHOWN: Columns = {"target": _target, ">threads": field("target.threads")}
 
 SESSIONS = Listing(
     {

@@ -90,7 +90,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligners = [str.rjust if heading[0] == ">" else str.ljust for heading in headings]
     for row in cells:
-        print("  ".join(align(*cell) for align, *cell in zip(aligners, row, widths, strict=True)).rstrip())
+        padded = (align(cell, width) for align, cell, width in zip(aligners, row, widths, strict=True))
+        print("  ".join(padded).rstrip())
 
 
 def _cell(value: object) -> str:

@@ -59,7 +59,7 @@ def tune(
         knobs=knobs,
         started=context.obj,
     )
-    fields = asdict(result) | {
+    fields: dict[str, Any] = asdict(result) | {
         "cost": result.cost,
         "default_cost": result.default_cost,
         "speedup": result.speedup,
