@@ -9,6 +9,7 @@ from typing import TextIO
 
 from tracetune.base.errors import IRError
 from tracetune.ir.graph.nodes import Module
+from tracetune.ir.graph.wellformed import check_well_formed
 from tracetune.ir.passes.context import Instrument
 from tracetune.ir.script.printer import show
 
@@ -50,8 +51,6 @@ class WellFormed(Instrument):
         self._check(module, f"after {name}")
 
     def _check(self, module: Module, when: str) -> None:
-        from tracetune.ir.graph.wellformed import check_well_formed
-
         try:
             check_well_formed(module)
         except IRError as error:

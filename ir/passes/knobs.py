@@ -32,6 +32,10 @@ class Choices:
         self.trace: dict[str, Option] = {}
         self._tokens: list[Token[Choices | None]] = []
 
+    @staticmethod
+    def current() -> Choices | None:
+        return _current.get()
+
     def __enter__(self) -> Choices:
         self._tokens.append(_current.set(self))
         return self
@@ -59,7 +63,7 @@ def choose(name: str, options: Sequence[T]) -> T:
     """Offers a choice from inside a pass. The first option is the default; all must be correct."""
     if not options:
         raise UsageError(f"the knob {name} has no options")
-    choices = _current.get()
+    choices = Choices.current()
     return choices.choose(name, options) if choices else options[0]
 
 

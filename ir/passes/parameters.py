@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracetune.base.errors import IRError, UsageError
+from tracetune.ir import symbolic
 from tracetune.ir.graph import infer, relations
 from tracetune.ir.graph.nodes import (
     Binding,
@@ -56,6 +57,9 @@ def _bind(function: Function, values: Mapping[str, Any]) -> Function:
     atoms = {p: _atom(values[p.name], p.type, p.name) for p in function.params if p.name in values}
     mutator = Mutator()
     mutator.sizes = relations.match_symbols((p.type for p in atoms), (atom.type for atom in atoms.values()))
+    for symbol, size in mutator.sizes.items():
+        if symbolic.interval(size)[0] < symbol.low:
+            raise IRError(f"the size {symbol.name} cannot be negative")
     checks = []
     for param, atom in atoms.items():
         expected = mutator.type(param.type)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from tracetune.base.errors import IRError
 from tracetune.base.target import Target
 from tracetune.ir.graph.nodes import Module
+from tracetune.ir.graph.wellformed import check_well_formed
 from tracetune.ir.loop.evaluate import evaluate as evaluate_in_numpy
 from tracetune.ir.passes.canonical import canonicalize_kernels
 from tracetune.ir.passes.closures import lift_lambdas
@@ -45,4 +47,7 @@ def lowering(target: Target, evaluate: Evaluator = evaluate_in_numpy) -> Sequenc
 
 def lower_module(module: Module, target: Target | str, evaluate: Evaluator = evaluate_in_numpy) -> Module:
     """The module as calls of fused kernels on packed weights, with no operator or closure left."""
+    if "main" not in module.functions:
+        raise IRError(f"a program starts at a function main, which is not among {list(module.functions)}")
+    check_well_formed(module)
     return lowering(Target.parse(target), evaluate)(module)

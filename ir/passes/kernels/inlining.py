@@ -83,9 +83,12 @@ def _is_read_once(stage: Stage, readers: list[Stage]) -> bool:
     if len(readers) != 1:
         return not readers
     (reader,) = readers
-    visits = symbolic.product(axis.extent for axis in reader.axes + reader.reduce_axes)
+    axes = proper_axes(reader.axes + reader.reduce_axes)
     places = {load.indices for load in _loads_of(stage, reader)}
-    return len(places) == 1 and symbolic.at_most(visits, stage.outputs[0].size)
+    if len(places) != 1:
+        return False
+    visits = symbolic.product(axis.extent for axis in axes)
+    return set(axes).issubset(*places) or symbolic.at_most(visits, stage.outputs[0].size)
 
 
 def _is_cheap(stage: Stage) -> bool:
