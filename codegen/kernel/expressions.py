@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tracetune.base.dtypes import DType
 from tracetune.codegen.kernel import arithmetic, lanes, memory
@@ -18,10 +18,10 @@ from tracetune.ir.symbolic import Axis, Dim, Symbol
 
 
 class Copy(NamedTuple):
-    """The `number`th of `count` copies of an unrolled or vectorised loop's body."""
+    """The `number`th of `among` copies of an unrolled or vectorised loop's body."""
 
     number: int
-    count: int
+    among: int
     position: Dim
 
 
@@ -132,12 +132,10 @@ class Evaluation:
                 failed = fn.binary("xor", test, lanes.literal_like(test, 1))
                 operands = [test, self.value(then, point.under(frame, test))]
                 operands.append(self.value(otherwise, point.under(frame, failed)))
-            case Apply(op, (Index() | Const(), Index() | Const()) as sides) if (
-                op in expr.COMPARISONS and sides[0].dtype is DType.INT64
+            case Apply(op, (Index(left) | Const(left), Index(right) | Const(right))) if (
+                op in expr.COMPARISONS and node.children[0].dtype is DType.INT64
             ):
-                dims = [
-                    point.place(side.value) if isinstance(side, Index) else int(side.value) for side in sides
-                ]  # type: ignore[attr-defined]
+                dims = [point.place(cast("Dim", side)) for side in (left, right)]
                 operands = [frame.dim(dim, narrowest(*dims)) for dim in dims]
             case Apply():
                 operands = [self.value(operand, point) for operand in node.operands]
@@ -187,7 +185,7 @@ class Evaluation:
         if memory.stride_of(address.offset, at.axis) in (0, 1):
             return None
         for axis, copy in point.copies.items():
-            if copy.number | 3 < copy.count and at.axis not in symbolic.symbols_of(copy.position):
+            if copy.number | 3 < copy.among and at.axis not in symbolic.symbols_of(copy.position):
                 places = [
                     point.at(axis, copy._replace(position=copy.position + n - copy.number % 4))
                     for n in range(4)

@@ -95,7 +95,7 @@ def narrowest(*dims: Dim) -> str:
         low, high = symbolic.interval(x)
         compounds = (atom for term in symbolic.terms_of(x) for atom in term if isinstance(atom, Compound))
         return (
-            -_NARROW_LIMIT < low
+            low > -_NARROW_LIMIT
             and high < _NARROW_LIMIT
             and all(all(map(fits, c.operands)) for c in compounds)
         )

@@ -118,6 +118,6 @@ def transpose_quads(fn: FunctionBuilder, rows: Sequence[Value]) -> list[Value]:
         )
 
     halves = [
-        [mix(*pair, order) for pair in (joined[:2], joined[2:])] for order in ((0, 4, 1, 5), (2, 6, 3, 7))
+        [mix(a, b, order) for a, b in (joined[:2], joined[2:])] for order in ((0, 4, 1, 5), (2, 6, 3, 7))
     ]
     return [mix(a, b, order) for a, b in halves for order in ((0, 1, 4, 5), (2, 3, 6, 7))]

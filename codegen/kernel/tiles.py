@@ -80,6 +80,7 @@ class _TileEmitter:
         code = Evaluation(self.frame, self.analysis)
         if tile.mask is not None:
             points = [point.under(self.frame, code.value(tile.mask, point)) for point in points]
+        results: Sequence[Values]
         if tile.reducer is None:
             # Computing several points before storing any gives the processor independent work.
             results = [[code.value(value, point) for value in tile.values] for point in points]
