@@ -113,7 +113,8 @@ class _Numbering:
             return spelling.show_type(type, self.symbol)
         count, symbols = len(self.labels), self.symbols
         self.bind(relations.bare_symbols(*type.params))
-        text = f"({', '.join(map(self.type, type.params))}) {'->' if type.pure else '~>'} {self.type(type.result)}"
+        params = ", ".join(map(self.type, type.params))
+        text = f"{'Callable' if type.pure else 'Impure'}[[{params}], {self.type(type.result)}]"
         self.leave(count)
         self.symbols = symbols
         return text

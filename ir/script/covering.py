@@ -54,7 +54,7 @@ def covering(
                 for part in parts
                 if part not in digits
             }
-            digits |= left_over
+            digits.update(left_over.items())
             position = {loop: simplified(whole.get(loop, loop), digits) for loop in loops}
             return Covering(axes, tuple(left_over.values()), dict(position.items()))
     return None

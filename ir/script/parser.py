@@ -14,9 +14,9 @@ from tracetune.ir.graph.builder import Builder
 from tracetune.ir.graph.nodes import Constant, Function, GlobalRef, Module, Value, Var
 from tracetune.ir.graph.types import FunctionType, ScalarType, TensorType
 from tracetune.ir.loop.kernel import Kernel
-from tracetune.ir.script.reading.annotations import Scope
 from tracetune.ir.script.reading.functions import FunctionReader
 from tracetune.ir.script.reading.kernels import read_kernel
+from tracetune.ir.script.reading.scope import Scope
 from tracetune.ir.script.reading.source import ScriptError, Source, at, called, fail, is_filler
 from tracetune.ir.script.reading.values import Global, ValueReader
 from tracetune.ir.script.weights import Array, Script

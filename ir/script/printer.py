@@ -11,7 +11,7 @@ from tracetune.base.dtypes import DType
 from tracetune.ir import symbolic
 from tracetune.ir.graph import nodes, operands, relations
 from tracetune.ir.graph.nodes import Binding, Body, Constant, Function, Module, Value, Var
-from tracetune.ir.graph.types import FunctionType, ObjectType, ScalarType, Type
+from tracetune.ir.graph.types import FunctionType, ObjectType, ScalarType, TensorType, Type
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.loop.key import kernel_key
 from tracetune.ir.script import spelling
@@ -23,7 +23,7 @@ from tracetune.ir.symbolic import Symbol
 
 # What a function can call beside operators. Nothing else that can be called may have such a name.
 FORMS = frozenset(
-    {"const", "weight", "shape", "shape_of", "to_shape", "view", "match_cast", "extern", "closure", "output"}
+    {"const", "weight", "shape", "shape_of", "to_shape", "view", "match_cast", "extern", "closure", "output"} | {"flat"}
 )
 MAX_INLINE_ELEMENTS = 16
 
@@ -185,6 +185,11 @@ class _Printer:
         callee, more = self.call(value)
         if isinstance(value, nodes.ExternCall):
             parts.insert(0, show_text(value.name))
+        if isinstance(value, nodes.KernelCall):
+            sizes = dict(zip(value.kernel.symbols, value.sizes, strict=True))
+            for position, (buffer, arg) in enumerate(zip(value.kernel.inputs, value.args, strict=True)):
+                if relations.substitute_type(TensorType(buffer.shape, buffer.dtype), sizes) != arg.type:
+                    parts[position] = f"flat({parts[position]})"
         return f"{callee}({', '.join(parts + more)})"
 
     def call(self, value: Value) -> tuple[str, list[str]]:
@@ -196,10 +201,10 @@ class _Printer:
             case nodes.KernelCall(kernel, _, sizes):
                 given = dict(zip(self.symbol_names[kernel], sizes, strict=True))
                 return self.names(kernel), show_keywords(given, self.names)
-            case nodes.View(_, type):
-                return "view", [self.type(type)]
-            case nodes.MatchCast(_, type):
-                return "match_cast", [self.type(type)]
+            case nodes.View():
+                return "view", [self.type(value.type)]
+            case nodes.MatchCast():
+                return "match_cast", [self.type(value.type)]
             case nodes.ShapeOf(_, _, contents):
                 return "to_shape" if contents else "shape_of", []
             case nodes.ExternCall():

@@ -288,6 +288,8 @@ def _moved(root: Expr, position: Mapping[Symbol, Dim]) -> Expr:
                 return other
             case Apply("guard", (Const(holds), then, otherwise)):
                 return then if holds else otherwise
+            case Apply("guard", (_, Const(first) as then, Const(second))) if repr(first) == repr(second):
+                return then
         return node
 
     return expr.rewrite([root], rule)[0]

@@ -15,12 +15,19 @@ from tracetune.base.dtypes import DType
 from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
 from tracetune.ir.loop.expr import Buffer, Check, Expr, Load, Operand
-from tracetune.ir.script.reading import annotations
-from tracetune.ir.script.reading.annotations import DTYPES, NUMBERS, Scope, is_size
+from tracetune.ir.script.reading.scope import (
+    DTYPES,
+    NUMBERS,
+    SIZE_OPERATORS,
+    Scope,
+    combine_sizes,
+    is_size,
+    unknown_name,
+)
 from tracetune.ir.script.reading.source import arguments, at, elements, fail, text_of
 
 OPERATORS: dict[type, str] = {
-    **annotations.SIZE_OPERATORS,
+    **SIZE_OPERATORS,
     **{ast.Div: "div", ast.Pow: "pow", ast.LShift: "shl", ast.RShift: "shr"},
     **{ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"},
 }
@@ -227,18 +234,18 @@ class ExpressionReader:
             case "sum" | "prod":
                 fail(node, f"expected {name}(term for k in range(...))")
         if name not in expr.ARITY:
-            annotations.unknown_name(node, name, [*expr.ARITY, *DTYPES, "check", "len"], "function")
+            unknown_name(node, name, [*expr.ARITY, *DTYPES, "check", "len"], "function")
         parts = arguments(node, f"{expr.ARITY[name]} arguments for {name}", expr.ARITY[name])
         return self.operation(node, name, *map(self.value, parts))
 
 
 def _fold(node: ast.AST, op: str, left: Any, right: Any) -> Any:
     """The result of an operation on two bare numbers or sizes, if it is one too."""
-    if is_size(left) and is_size(right) and op in ("min", "max", *annotations.SIZE_OPERATORS.values()):
+    if is_size(left) and is_size(right) and op in ("min", "max", *SIZE_OPERATORS.values()):
         # A symbolic integer cannot be divided by something negative.
         signed = any(symbol.low < 0 for symbol in symbolic.symbols_of(right))
         return (
-            None if signed and op in ("floordiv", "mod") else annotations.combine_sizes(node, op, left, right)
+            None if signed and op in ("floordiv", "mod") else combine_sizes(node, op, left, right)
         )
     if op in _ON_NUMBERS and not isinstance(left, symbolic.SymInt) and not isinstance(right, symbolic.SymInt):
         return _ON_NUMBERS[op](left, right) if right or op != "div" else fail(node, "division by zero")

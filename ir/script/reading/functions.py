@@ -14,7 +14,7 @@ from tracetune.ir.graph.nodes import Function, Value, Var
 from tracetune.ir.graph.operands import is_atom
 from tracetune.ir.graph.types import FunctionType, ObjectType, ScalarType, TensorType, TupleType, Type
 from tracetune.ir.script.reading import source
-from tracetune.ir.script.reading.annotations import Scope, symbol_kind
+from tracetune.ir.script.reading.scope import Scope, symbol_kind
 from tracetune.ir.script.reading.source import arguments, at, fail, is_filler, name_of, text_of
 from tracetune.ir.script.reading.values import Global, Unavailable, ValueReader, same_storage
 from tracetune.ir.script.reading.writes import assigned
@@ -50,7 +50,7 @@ class FunctionReader:
         )
         self.scope.reveal = self._reveal_parameter
         self.params = self._parameters()
-        self.result_type = node.returns and self.scope.type(node.returns)
+        self.result_type = self.scope.type(node.returns) if node.returns else None
         self.params = tuple(self.scope.names[name] for name in self._param_names)
         self.scope.reveal = self._reveal
         self.builder: Builder = outer.builder.nested(self.params) if outer else Builder(self.params)
@@ -184,11 +184,10 @@ class FunctionReader:
         self.scope.names[name] = self.builder.bind(Var(name, type), value)
 
     def _block(self, body: Sequence[ast.stmt]) -> None:
+        listed = None
         match body[-1]:
             case ast.Expr(ast.Call(ast.Name("output")) as call) if self.builder.in_dataflow:
                 listed, body = arguments(call, "output(variables)", 0, -1), body[:-1]
-            case _:
-                listed = None
         for node in body:
             if isinstance(node, ast.Return):
                 fail(node, "return belongs after the block")

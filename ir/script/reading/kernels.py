@@ -17,8 +17,8 @@ from tracetune.ir.loop.kernel import Kernel, LoopStage, Reducer, Requirement, St
 from tracetune.ir.script.bounds import with_bounds_checks
 from tracetune.ir.script.namer import UniqueNames
 from tracetune.ir.script.reading import source
-from tracetune.ir.script.reading.annotations import Scope, is_size, symbol_kind
 from tracetune.ir.script.reading.expressions import COMPARISONS, Retype
+from tracetune.ir.script.reading.scope import Scope, is_size, symbol_kind
 from tracetune.ir.script.reading.source import at, called, elements, fail, is_filler, name_of
 from tracetune.ir.script.reading.statements import REDUCER_KINDS, Frame, StatementReader
 from tracetune.ir.script.reading.writes import Writes, assigned, assigned_in_both_branches
@@ -72,11 +72,11 @@ class _KernelReader:
         return tuple(dict.fromkeys([*declared, *relations.bare_symbols(*shapes)]))
 
     def buffer(self, param: ast.arg) -> TensorType:
-        annotation, role = param.annotation, None
+        annotation, role = param.annotation, ""
         match annotation:
-            case ast.Subscript(ast.Name("Out" | "Weight" as role), annotation):
-                pass
-        type = annotation and self.scope.type(annotation)
+            case ast.Subscript(ast.Name(name), inner) if name in ("Out", "Weight"):
+                annotation, role = inner, name
+        type = self.scope.type(annotation) if annotation else None
         if not isinstance(type, TensorType) or type.shape is None or type.dtype is None:
             fail(param, f"{param.arg} must be a Size, or a tensor with dtype and sizes such as float32[n, 4]")
         if param.arg in self.scope.names:

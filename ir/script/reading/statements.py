@@ -15,8 +15,8 @@ from tracetune.ir.loop import expr, stmt
 from tracetune.ir.loop.define import standard_reducer
 from tracetune.ir.loop.expr import Buffer, Check, Expr, Load
 from tracetune.ir.script.loop_printer import STANDARD_REDUCERS
-from tracetune.ir.script.reading.annotations import Scope, is_size, symbol_kind
 from tracetune.ir.script.reading.expressions import ExpressionReader
+from tracetune.ir.script.reading.scope import Scope, is_size, symbol_kind
 from tracetune.ir.script.reading.source import (
     arguments,
     at,
@@ -181,8 +181,8 @@ class StatementReader:
         wanted = (
             value.dtype if isinstance(value, Expr) else DType.FLOAT32 if isinstance(value, float) else None
         )
-        if wanted not in (None, target.dtype) and (isinstance(value, Expr) or not target.dtype.is_float):
-            self.expressions.settle(target, wanted)  # type: ignore[arg-type]
+        if wanted and wanted is not target.dtype and (isinstance(value, Expr) or not target.dtype.is_float):
+            self.expressions.settle(target, wanted)
         self.frame.items.append(stmt.Store(target, self.expressions.typed(node, value, target.dtype)))
 
     def _declare(self, node: ast.AnnAssign) -> None:
@@ -292,7 +292,8 @@ class StatementReader:
             reducer = standard_reducer(kind, term.dtype)
             result.append(self._variable(call, f"{kind}'", term, outer)[()])
             outer.items.append(stmt.Store(result[0], reducer.identities[0]))
-            assert isinstance(combined := reducer.results[0], expr.Apply)
+            combined = reducer.results[0]
+            assert isinstance(combined, expr.Apply)
             self.frame.items.append(stmt.Store(result[0], expr.apply(combined.op, result[0], term)))
             for condition in reversed(conditions):
                 self.frame.items[count:] = [

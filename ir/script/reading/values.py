@@ -20,10 +20,18 @@ from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.ops import sizes
 from tracetune.ir.ops.catalog import operators
 from tracetune.ir.script.printer import FORMS
-from tracetune.ir.script.reading import annotations
-from tracetune.ir.script.reading.annotations import DTYPES, NUMBERS, Scope, is_size
 from tracetune.ir.script.reading.expressions import COMPARISONS
-from tracetune.ir.script.reading.source import arguments, at, fail, text_of
+from tracetune.ir.script.reading.scope import (
+    DTYPES,
+    NUMBERS,
+    SIZE_OPERATORS,
+    Scope,
+    combine_sizes,
+    is_size,
+    unknown_name,
+)
+from tracetune.ir.script.reading.source import arguments, at, called, fail, text_of
+from tracetune.ir.script.spelling import show_type
 from tracetune.ir.script.weights import Array, bytes_of
 from tracetune.ir.symbolic import Dim, SymInt
 
@@ -118,8 +126,8 @@ class ValueReader:
     def _infix(self, node: ast.AST, op: ast.AST, left: Any, right: Any) -> Any:
         left, right, kind = _number(left), _number(right), type(op)
         if all(isinstance(side, (int, SymInt)) for side in (left, right)):
-            if kind in annotations.SIZE_OPERATORS:
-                return annotations.combine_sizes(node, annotations.SIZE_OPERATORS[kind], left, right)
+            if kind in SIZE_OPERATORS:
+                return combine_sizes(node, SIZE_OPERATORS[kind], left, right)
             if kind in COMPARISONS or isinstance(op, ast.boolop):
                 return _flag(op, left, right)
         if isinstance(op, ast.boolop):
@@ -138,7 +146,7 @@ class ValueReader:
     ) -> Value:
         if name not in self.operators:
             callables = (word for word, meaning in self.scope.names.items() if _is_callable(meaning))
-            annotations.unknown_name(node, name, [*self.operators, *sorted(FORMS), *callables], "function")
+            unknown_name(node, name, [*self.operators, *sorted(FORMS), *callables], "function")
         dtypes = [term.type.dtype for term in terms if isinstance(getattr(term, "type", None), TensorType)]
         dtype = next((dtype for dtype in dtypes if dtype is not DType.BOOL), None)
         args = [term if isinstance(term, Value) else self._tensor(term, dtype) for term in terms]
@@ -174,7 +182,9 @@ class ValueReader:
         if not count <= len(node.args) <= count + len(symbols):
             fail(node, f"{kernel.name} takes {count} tensors, not {len(node.args)}")
         types = [TensorType(buffer.shape, buffer.dtype) for buffer in kernel.inputs]
-        args = list(map(self.value, node.args, types))
+        flat = [called(arg) == "flat" for arg in node.args]
+        given = [arguments(a, "flat(tensor)", 1)[0] if f else a for a, f in zip(node.args, flat, strict=True)]  # type: ignore[arg-type]
+        args = list(map(self.value, given, types))
         actual = [*(arg.type for arg in args), expected or ObjectType()]
         known = relations.match_symbols([*types, infer.result_type(kernel)], actual)
         known.update(zip(kernel.symbols, map(self.scope.dim, node.args[count:]), strict=False))
@@ -187,6 +197,13 @@ class ValueReader:
                 node,
                 f"the arguments do not tell {missing[0]}; pass it as {kernel.name}(..., {missing[0]}=...)",
             )
+        for position, (arg, type) in enumerate(zip(args, types, strict=True)):
+            type = relations.substitute_type(type, known)
+            if not flat[position] and relations.conflicts(type, arg.type):
+                name = kernel.inputs[position].name
+                fail(given[position], f"{name} of {kernel.name} is {show_type(type)}, not {show_type(arg.type)}")
+            if not flat[position] and not relations.covers(type, arg.type):
+                args[position] = infer.match_cast(arg, type)
         return infer.kernel_call(kernel, *args, sizes=[known[symbol] for symbol in kernel.symbols])
 
     def _form(self, node: ast.Call, name: str, expected: Type | None) -> Any:
@@ -196,7 +213,7 @@ class ValueReader:
             case "shape":
                 return nodes.Shape(self.scope.dims(arguments(node, "shape(sizes)", 0, -1)))
             case "shape_of" | "to_shape":
-                return infer.shape_of(self.value(*arguments(node, f"{name}(tensor)", 1)), name == "to_shape")
+                return infer.shape_of(self.value(arguments(node, f"{name}(tensor)", 1)[0]), name == "to_shape")
             case "const":
                 return self._constant(node)
             case "weight":
@@ -228,9 +245,11 @@ class ValueReader:
                 if not isinstance(function, nodes.GlobalRef) or not isinstance(expected, FunctionType):
                     fail(node, "expected `f: Callable[...] = closure(function, values...)`")
                 return nodes.Closure(function, tuple(captured), expected)
+            case "flat":
+                fail(node, "flat(...) goes around an argument of a kernel")
             case "output":
                 fail(node, "output(...) is a statement of a dataflow block")
-        number = _number(self.term(*arguments(node, f"{name}(number)", 1)))
+        number = _number(self.term(arguments(node, f"{name}(number)", 1)[0]))
         if isinstance(number, Value):
             fail(node, f"{name}(...) takes a number; a tensor is converted by cast(x, dtype={name})")
         return _scalar(number, DTYPES[name])
