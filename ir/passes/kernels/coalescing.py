@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from tracetune.ir import symbolic
-from tracetune.ir.loop import expr, stmt
+from tracetune.ir.loop import expr
 from tracetune.ir.loop.expr import Buffer, Expr, Index, Load
 from tracetune.ir.loop.kernel import Kernel, LoopStage, Stage
 from tracetune.ir.symbolic import Axis, Dim, Symbol
@@ -31,8 +31,11 @@ def drop_unit_dims(kernel: Kernel) -> Kernel:
     buffers = {buffer: runs([buffer]) for buffer in kernel.inputs}
     reductions: dict[Stage, Runs] = {}
     for stage in kernel.stages:
+        if isinstance(stage, LoopStage):
+            buffers |= {output: runs([output]) for output in stage.outputs}
+            continue
         buffers |= dict.fromkeys(stage.outputs, runs(stage.outputs))
-        if isinstance(stage, Stage) and stage.reduce_axes:
+        if stage.reduce_axes:
             reductions[stage] = [[n] for n, axis in enumerate(stage.reduce_axes) if axis.extent != 1] or [[0]]
     return _regroup(kernel, buffers, reductions)
 
@@ -91,8 +94,7 @@ def _link_seams(stage: Stage, links: dict[Hashable, list[Hashable]]) -> list[Has
 def _fixed_buffers(kernel: Kernel) -> set[Buffer]:
     """The buffers of written loops, which keep their shapes."""
     loops = [stage for stage in kernel.stages if isinstance(stage, LoopStage)]
-    stores = (s.target.buffer for stage in loops for s in stmt.walk(stage.body) if isinstance(s, stmt.Store))
-    return {*stores, *(buffer for stage in loops for buffer in (*stage.outputs, *stage.reads))}
+    return {buffer for stage in loops for buffer in (*stage.outputs, *stage.reads)}
 
 
 def _regroup(kernel: Kernel, runs: dict[Buffer, Runs], reductions: dict[Stage, Runs]) -> Kernel:

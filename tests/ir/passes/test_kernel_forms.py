@@ -96,3 +96,16 @@ def test_a_pointwise_convolution_has_one_axis_for_the_image():
 def test_a_shared_weight_is_packed_once():
     first, second = kernel_calls(lowered("x: float32[n, 8]", "relu(x @ w) @ w", normal(8, 8)))
     assert first.args[1] is second.args[1]
+
+
+def test_written_loops_keep_their_buffers_of_any_rank():
+    module = lower("""
+@kernel
+def running(x: float32[1, n], sums: Out[float32[n, 1]], last: Out[float32[()]]):
+    last[()] = 0
+    for i in range(n):
+        last[()] += x[0, i]
+        sums[i, 0] = last[()]
+""")
+    sums, last = run(module, np.float32([[1, 2, 3]]))
+    assert sums.tolist() == [[1], [3], [6]] and last == 6
