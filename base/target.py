@@ -12,6 +12,7 @@ from tracetune.base.dtypes import DType
 from tracetune.base.errors import UsageError
 
 KIB = 1024
+_SCALAR_LANES, _SCALAR_VECTORS = 4, 6
 
 _V2 = frozenset({"sse4.2", "popcnt"})
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma"}
@@ -19,6 +20,7 @@ _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 _VNNI = _V4 | {"avx512vnni"}
 _BF16 = _VNNI | {"avx512bf16"}
 _NEON = frozenset({"neon"})
+_HVX = frozenset({"hvx-length128b", "hvxv68"})
 
 # Code uses only the features listed here, so that an artifact can say exactly what it needs.
 _CPUS: dict[str, tuple[frozenset[str], int, int]] = {
@@ -39,6 +41,10 @@ _CPUS: dict[str, tuple[frozenset[str], int, int]] = {
         ("aarch64 cortex-a53 cortex-a72", _NEON, 32, 512),
         ("cortex-a55 cortex-a76 cortex-a78 neoverse-n1", _NEON | {"dotprod"}, 64, 512),
         ("cortex-a710 cortex-x2 neoverse-n2 neoverse-v1 neoverse-v2", _NEON | {"dotprod", "i8mm"}, 64, 1024),
+        # HVX bypasses the level 1 cache.
+        ("hexagon-v68", _HVX, 1024, 1024),
+        ("hexagon-v69", _HVX | {"hvxv69"}, 1024, 1024),
+        ("hexagon-v73", _HVX | {"hvxv69", "hvxv73"}, 1024, 1024),
     ]
     for name in names.split()
 }
@@ -61,23 +67,49 @@ class Target:
         if name not in _CPUS:
             raise UsageError(f"unknown target {name!r}; choose native or one of {', '.join(_CPUS)}")
         features, l1, l2 = _CPUS[name]
-        return Target(name, "aarch64" if "neon" in features else "x86_64", features, l1, l2)
+        architecture = "hexagon" if features >= _HVX else "aarch64" if features >= _NEON else "x86_64"
+        return Target(name, architecture, features, l1, l2)
+
+    @property
+    def is_hexagon(self) -> bool:
+        return self.architecture == "hexagon"
 
     @property
     def triple(self) -> str:
-        return f"{self.architecture}-unknown-linux-gnu"
+        return f"{self.architecture}-unknown-linux-{'musl' if self.is_hexagon else 'gnu'}"
+
+    @property
+    def word(self) -> str:
+        """LLVM's name for an integer as wide as an address."""
+        return "i32" if self.is_hexagon else "i64"
 
     @functools.cached_property
     def vector_bytes(self) -> int:
+        if self.is_hexagon:
+            return 128
         return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
 
     @functools.cached_property
     def vector_registers(self) -> int:
-        return 32 if self.features & {"avx512f", "neon"} else 16
+        return 32 if self.features & {"avx512f", "neon", "hvxv68"} else 16
 
     def lanes(self, dtype: DType) -> int:
         """Elements in a vector. Narrow types count as 32 bits, the width that they are computed in."""
-        return self.vector_bytes // max(dtype.bytes, 4)
+        return _SCALAR_LANES if self.is_scalar(dtype) else self.vector_bytes // max(dtype.bytes, 4)
+
+    def registers(self, dtype: DType) -> int:
+        """How many vectors of `dtype` fit in registers."""
+        return _SCALAR_VECTORS if self.is_scalar(dtype) else self.vector_registers
+
+    def is_scalar(self, dtype: DType) -> bool:
+        """Whether the vector unit lacks the type. A "vector" of it is a few scalar registers."""
+        return self.is_hexagon and (dtype.is_float or dtype.bytes > 4)
+
+    def thread_count(self, requested: int | None = None) -> int:
+        """As the function of this name, but Hexagon code runs on one thread."""
+        if self.is_hexagon and requested is not None and thread_count(requested) > 1:
+            raise UsageError(f"code for {self.name} runs on one thread, not {requested}")
+        return 1 if self.is_hexagon else thread_count(requested)
 
     @property
     def runs_here(self) -> bool:
