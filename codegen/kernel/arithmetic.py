@@ -69,6 +69,8 @@ def operate(fn: FunctionBuilder, op: str, operands: Sequence[Value], source: DTy
         return from_memory(
             fn, _convert(fn, "bitcast", to_memory(fn, values[0], source), memory_type(result)), result
         )
+    if source.is_float and op == "floordiv":
+        return intrinsic(fn, "floor", operate(fn, "div", values, source, result))
     if source.is_float:
         return _rounded(fn, _float(fn, op, values), result)
     return _integer(fn, op, values, source)
@@ -144,8 +146,6 @@ def _float(fn: FunctionBuilder, op: str, values: Sequence[Value]) -> Value:
                 fn.compare("fcmp olt" if op == "min" else "fcmp ogt", kept, other), kept, other
             )
             return picked if _is_number(kept) else fn.select(fn.compare("fcmp uno", kept, kept), kept, picked)
-        case "floordiv":
-            return intrinsic(fn, "floor", fn.binary("fdiv", first, last))
         case "mod":
             rest, zero = _library(fn, "fmod", values), Value(first.type, "zeroinitializer")
             signs_differ = fn.binary("xor", *(fn.compare("fcmp olt", x, zero) for x in (rest, last)))

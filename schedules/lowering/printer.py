@@ -30,8 +30,8 @@ class _TilePrinter(LoopPrinter):
                 options += [f"intrinsic={tile.intrinsic.name!r}"] if tile.intrinsic else []
                 blocks.enter_context(self.block(f"with registers({', '.join(options)})"))
             for loop in tile.reduction + tile.spatial:
-                header = f"for {self.names(loop.axis)} in {LOOP_FUNCTIONS[loop.kind]}({self.dim(loop.axis.extent)})"
-                blocks.enter_context(self.block(header))
+                values = f"{LOOP_FUNCTIONS[loop.kind]}({self.dim(loop.axis.extent)})"
+                blocks.enter_context(self.block(f"for {self.names(loop.axis)} in {values}"))
                 for fetch in tile.fetches if loop is tile.fetching_loop else ():
                     self.line(f"prefetch({self.names(fetch.buffer)}, byte={self.dim(fetch.offset)})")
             for mask in filter(None, (tile.mask, tile.term_mask)):

@@ -27,7 +27,7 @@ class Level(NamedTuple):
 
     loop: Loop | None
     trips: float
-    count: float
+    runs: float
     cover: list[float]
 
 
@@ -118,7 +118,9 @@ class _Model:
         if block.trails:
             source = block.site.block
             access = next(a for a in self.facts(block).reads if a.buffer in source.stage.outputs)
-            dims = [((access.bare.index(axis), 1),) for axis in range(len(access.bare))]
+            dims: list[tuple[tuple[int, int], ...]] = [
+                ((access.bare.index(axis), 1),) for axis in range(len(access.bare))
+            ]
         else:
             source = self.schedule.consumers(block)[0]
             dims = list(next(a for a in self.facts(source).reads if a.buffer in block.stage.outputs).dims)
@@ -171,7 +173,7 @@ class _Model:
         row_mix = _mix(levels, rows_axis, rows)
         width_mix = [(1.0, width)] if across else _mix(levels, vector, width)
         tile = sum([a * b * tile_cycles(r, math.ceil(w / lanes)) for a, r in row_mix for b, w in width_mix])
-        tiles = outer[-1].count * math.prod(cover[: facts.spatial]) / rows / (1 if across else width)
+        tiles = outer[-1].runs * math.prod(cover[: facts.spatial]) / rows / (1 if across else width)
         tasks, speedup, overhead = self._sharing(outer)
 
         accesses = [*facts.reads, facts.write]
@@ -205,8 +207,8 @@ class _Model:
         """The number of tasks, the gain from threads, and the cycles that entering the tasks costs."""
         for above, level in zip(levels, levels[1:], strict=False):  # noqa: RUF007
             if level.loop is not None and level.loop.kind is LoopKind.PARALLEL:
-                self.forks[level.loop] = above.count * _FORK_AND_JOIN
-                whole_tasks = level.count / above.count
+                self.forks[level.loop] = above.runs * _FORK_AND_JOIN
+                whole_tasks = level.runs / above.runs
                 longest = min(whole_tasks, math.ceil(level.trips / self.threads))
                 return level.trips, max(1, whole_tasks / longest), level.trips * _TASK_ENTRY
         return 1, 1, 0
@@ -229,10 +231,10 @@ class _Model:
         for number, access in enumerate(accesses):
             producer = self.producers.get(access.buffer)
             if producer is None or producer.trails or producer.site not in inside:
-                size = sizes[depth][number] * levels[depth].count
+                size = sizes[depth][number] * levels[depth].runs
                 if depth < parallel:  # each thread fetches its own copy of what they share
                     size = max(
-                        size, min(size * self.threads, sizes[parallel][number] * levels[parallel].count)
+                        size, min(size * self.threads, sizes[parallel][number] * levels[parallel].runs)
                     )
                 moved += size
         return moved

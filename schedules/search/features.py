@@ -1,4 +1,4 @@
-"""A schedule as numbers for the cost model. They are ratios where they can be, to carry over to other sizes."""
+"""A schedule as numbers for the cost model. Most are ratios, which carry over to other sizes."""
 
 from __future__ import annotations
 

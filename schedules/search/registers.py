@@ -109,7 +109,9 @@ def _form(stage: Stage, facts: Profile, vector: int, target: Target) -> Form:
             match = match_operands(intrinsic, stage, tuple(frozenset([axis]) for axis in (vector, *grouped)))
             if not isinstance(match, str):
                 rows = tuple(reusing[:2] or others[:1])
-                return Form(vector, rows, tuple(strided), tuple(packable), intrinsic, *grouped)
+                return Form(
+                    vector, rows, tuple(strided), tuple(packable), intrinsic, next(iter(grouped), None)
+                )
             reason = match
     return Form(
         vector, tuple(reusing[:2] or others[:1]), tuple(strided), tuple(packable), why_not_tensorized=reason

@@ -178,7 +178,7 @@ class Rules:
         return RegisterTile(Form(packed, ()), width, *(() if packed == last else (last, 4)))
 
     def _prepare_result(self, sch: Schedule, member: _Member, facts: Profile) -> _Member | None:
-        """Stores the results with the vector axis innermost. Returns the copy to an output, if it takes one."""
+        """Stores the results with the vector axis innermost. Returns the copy that an output then needs."""
         assert member.tile is not None
         block, vector = member.block, member.tile.form.vector
         transposed = vector < facts.spatial and facts.write.strides[vector] != 1

@@ -26,9 +26,8 @@ TARGETS = [host(), host(), *(Target.parse(name) for name in ("x86-64-v3", "x86-6
 
 
 def check(rng, schedule, sizes):
-    if schedule.target is not host() and not schedule.target.runs_here:
-        if any(block.intrinsic and block.intrinsic.features for block in schedule.blocks):
-            pytest.skip("this machine lacks the intrinsic")
+    if any(block.intrinsic and block.intrinsic.features - host().features for block in schedule.blocks):
+        pytest.skip("this machine lacks the intrinsic")
     call = compiled(schedule)
     for at_start, values in enumerate(sizes):
         inputs = random_inputs(rng, schedule.kernel, values)

@@ -1,0 +1,128 @@
+"""Every scalar operation and cast, scalar and vectorised, against NumPy."""
+
+import itertools
+import math
+import re
+
+import numpy as np
+import pytest
+from scheduled import run
+
+from tracetune.base.dtypes import DType
+from tracetune.base.errors import InputError, IRError
+from tracetune.base.target import Target
+from tracetune.codegen.kernel.generate import generate_kernel
+from tracetune.codegen.llvm.machine import compile_assembly
+from tracetune.ir.loop.define import compute, define, reduce
+from tracetune.ir.loop.evaluate import evaluate
+from tracetune.ir.loop.expr import ARITY, Buffer, Check, apply
+from tracetune.schedules.schedule import Schedule
+from tracetune.schedules.search.space import Space
+
+FLOATS = [0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -3, 7, 200, -300, 1e-40, 3e9, -1e19, np.inf, -np.inf, np.nan]
+
+
+def edge_values(dtype):
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return np.array(FLOATS).astype(dtype.numpy)
+    low, high = dtype.limits
+    return np.array([v for v in (low, -7, -1, 0, 1, 3, 8, 33, 64, high) if low <= v <= high], dtype.numpy)
+
+
+def elementwise(functions, arrays, vectorized):
+    def definition(*buffers):
+        return [compute(arrays[0].shape, lambda i, f=f: f(*(b[i] for b in buffers))) for f in functions]
+
+    sch = Schedule(
+        define(definition, [Buffer(f"x{n}", a.shape, DType.of(a.dtype)) for n, a in enumerate(arrays)])
+    )
+    for position in range(len(functions) * vectorized):
+        sch.vectorize(sch.split(sch.get_loops(sch.get_block(position))[0], [None, 16])[1])
+    return sch
+
+
+def applies(op, dtype):
+    try:
+        return bool(apply(op, *[Buffer("x", (), dtype)[()]] * ARITY[op]))
+    except IRError:
+        return False
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+@pytest.mark.parametrize("dtype", DType)
+def test_operations_and_casts(dtype, vectorized):
+    operands = [
+        np.array(side, dtype.numpy)
+        for side in zip(*itertools.product(edge_values(dtype), repeat=2), strict=True)
+    ]
+    ops = [op for op, arity in ARITY.items() if arity < 3 and applies(op, dtype)]
+    functions = {op: lambda *x, op=op: apply(op, *x[: ARITY[op]]) for op in ops}
+    functions |= {f"to {other}": lambda x, _, other=other: x.astype(other) for other in DType}
+    sch = elementwise(list(functions.values()), operands, vectorized)
+    for name, result, expected in zip(
+        functions, run(sch, operands), evaluate(sch.kernel, operands, ()), strict=True
+    ):
+        if DType.of(result.dtype).is_float:
+            tolerance = 1e-6 if result.itemsize > 2 else 1e-2
+            np.testing.assert_allclose(
+                result.astype("d"), expected.astype("d"), tolerance, 1e-44, err_msg=name
+            )
+        else:
+            np.testing.assert_array_equal(result, expected, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"), [("exp", np.exp), ("tanh", np.tanh), ("erf", np.vectorize(math.erf))]
+)
+def test_elementary_functions_are_accurate(name, exact):
+    magnitudes = np.concatenate(
+        [np.geomspace(1e-30, 1, 20_000), np.linspace(1, 10, 50_000), np.linspace(10, 88.7, 30_000)]
+    )
+    x = np.concatenate([magnitudes, -magnitudes, np.linspace(-110, -88, 1000)]).astype("f")
+    (result,) = run(elementwise([lambda v: apply(name, v)], [x], True), [x])
+    np.testing.assert_allclose(result, exact(x.astype("d")), rtol=4e-7, atol=2e-45)
+    assert name == "exp" or np.abs(result).max() == 1
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+def test_a_failed_check_reads_nothing_and_is_reported(vectorized):
+    table = np.arange(21, dtype="f")
+
+    def lookup(value, index):
+        return value.buffer[Check((index >= 0) & (index < 21), index, "out of range")]
+
+    indices = np.arange(21)[::-1].copy()
+    sch = elementwise([lookup], [table, indices], vectorized)
+    np.testing.assert_array_equal(run(sch, [table, indices])[0], table[::-1])
+    indices[20] = 1 << 40
+    with pytest.raises(InputError, match="out of range"):
+        run(sch, [table, indices])
+
+
+@pytest.mark.parametrize(
+    ("name", "multiply_add", "stack"),
+    [
+        ("x86-64-v4", r"vfmadd\w+ps.*zmm", "%rsp"),
+        ("x86-64-v3", r"vfmadd\w+ps.*ymm", "%rsp"),
+        ("aarch64", r"fmla.*\.4s", "sp"),
+    ],
+)
+def test_the_default_matmul_keeps_its_tile_in_registers(name, multiply_add, stack):
+    target = Target.parse(name)
+    lanes = target.lanes(DType.FLOAT32)
+    inputs = [
+        Buffer("a", (240, 256), DType.FLOAT32),
+        Buffer("w", (768 // lanes, 256, lanes), DType.FLOAT32, True),
+    ]
+    kernel = define(
+        lambda a, w: reduce("sum", (240, 768), (256,), lambda i, j, k: a[i, k] * w[j // lanes, k, j % lanes]),
+        inputs,
+    )
+    space = Space(kernel, target, 4)
+    assembly = compile_assembly(generate_kernel("dense", space.schedule(space.default())).llvm_ir, target)
+    hottest = max(
+        re.split(r"\n\.LBB\w+:|\n\t(?:j|b\.)\w+\t", assembly), key=lambda b: len(re.findall(multiply_add, b))
+    )
+    assert len(re.findall(multiply_add, hottest)) >= target.vector_registers * 5 // 8
+    assert not re.search(rf"(mm\d|\t\w+\tq\d).*{stack}|{stack}.*mm\d", hottest)
