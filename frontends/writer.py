@@ -132,7 +132,7 @@ class _Scope:
     open_block: ExitStack = field(default_factory=ExitStack)
     materialized: ChainMap[Tensor, Value] = field(default_factory=ChainMap)
     read: ChainMap[Tensor, tuple[Dim, ...]] = field(default_factory=ChainMap)
-    settled: ChainMap[Dim, Symbol] = field(default_factory=ChainMap)
+    settled: ChainMap[tuple[Dim, bool], Symbol] = field(default_factory=ChainMap)
 
 
 class Writer:
@@ -185,8 +185,8 @@ class Writer:
         wrapped = np.array([item % 2**64 for item in items], np.uint64).astype(dtype.numpy)
         return self.constant(wrapped.reshape(shape))
 
-    def symbol(self) -> Symbol:
-        return Symbol(f"{self.name}_size")
+    def symbol(self, signed: bool = False) -> Symbol:
+        return Symbol(f"{self.name}_size", signed=signed)
 
     def call(self, op: Operator, *args: Tensor | None, **attrs: Any) -> Tensor:
         """Operands that are None are left out."""
@@ -270,14 +270,9 @@ class Writer:
         """`sizes`, with a symbol for each that is read from data, so that expressions stay short."""
         return self._named(tuple(sizes), self.is_read)
 
-    def name_sizes(self, sizes: Iterable[Dim]) -> tuple[Dim, ...]:
+    def name_sizes(self, sizes: Iterable[Dim], signed: bool = False) -> tuple[Dim, ...]:
         """`sizes`, with a symbol for each that holds a decision on run-time axes."""
-        return self._named(tuple(sizes), self._is_decided_by_data)
-
-    def name_integers(self, integers: Iterable[Dim]) -> tuple[Dim, ...]:
-        """Like `name_sizes`, for integers of either sign."""
-        parts = self.name_sizes(symbolic.maximum(x * sign, 0) for x in integers for sign in (1, -1))
-        return tuple(above - below for above, below in zip(parts[::2], parts[1::2], strict=True))
+        return self._named(tuple(sizes), self._is_decided_by_data, signed)
 
     def require(self, size: Dim, expected: Dim, message: str) -> None:
         """Refuses sizes that differ: now if that is certain, or else when the model runs."""
@@ -292,13 +287,15 @@ class Writer:
     def _is_decided_by_data(self, size: Dim) -> bool:
         return not isinstance(size, Symbol) and not self._own_symbols.isdisjoint(symbolic.symbols_of(size))
 
-    def _named(self, sizes: tuple[Dim, ...], needs_name: Callable[[Dim], bool]) -> tuple[Dim, ...]:
+    def _named(
+        self, sizes: tuple[Dim, ...], needs_name: Callable[[Dim], bool], signed: bool = False
+    ) -> tuple[Dim, ...]:
         settled = self._scope.settled
-        if fresh := {size: self.symbol() for size in sizes if needs_name(size) and size not in settled}:
-            self._dataflow().match_cast(Shape(tuple(fresh)), ShapeType(tuple(fresh.values())), "sizes")
+        if fresh := {x: self.symbol(signed) for x in sizes if needs_name(x) and (x, signed) not in settled}:
+            self.match(Shape(tuple(fresh)), ShapeType(tuple(fresh.values())))
             self._own_symbols.update(fresh.values())
-            settled.update(fresh)
-        return tuple(settled.get(size, size) for size in sizes)
+            settled.update({(size, signed): symbol for size, symbol in fresh.items()})
+        return tuple(settled.get((size, signed), size) for size in sizes)
 
     def control(self) -> Builder:
         """The builder, outside any dataflow block, for a conditional, a call or the result."""
@@ -330,15 +327,15 @@ class Writer:
         return self.name if self._emitted == 1 else f"{self.name}/{role}"
 
     def _read(self, tensor: Tensor, count: int) -> tuple[Dim, ...]:
-        # A shape holds no negative number, so each integer is read as a difference of two sizes.
         if tensor not in self._scope.read:
-            parts = self._dataflow().emit(creation.signed_parts(self.atom(tensor)), f"{self.name}/parts")
-            symbols = tuple(self.symbol() for _ in range(2 * count))
+            vector = self._dataflow().emit(
+                creation.bounded_integers(self.atom(tensor)), f"{self.name}/integers"
+            )
+            symbols = tuple(self.symbol(signed=True) for _ in range(count))
             self._read_symbols.update(symbols)
             self._own_symbols.update(symbols)
-            shape = ShapeOf(parts, ShapeType(rank=2 * count), contents=True)
-            self._dataflow().match_cast(shape, ShapeType(symbols), f"{self.name}/read")
-            self._scope.read[tensor] = tuple(symbols[n] - symbols[count + n] for n in range(count))
+            self.match(ShapeOf(vector, ShapeType(rank=count), contents=True), ShapeType(symbols))
+            self._scope.read[tensor] = symbols
         return self._scope.read[tensor]
 
     def _evaluate(self, kernel: Kernel, tensors: Sequence[Tensor]) -> list[Tensor] | None:

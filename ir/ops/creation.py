@@ -29,15 +29,13 @@ def size_tensor(*, values: tuple[Dim, ...], shape: tuple[int, ...], dtype: DType
 
 
 @operator
-def signed_parts(x: Buffer) -> Buffer:
-    """The positive part of each element and then the negative part of each, as sizes."""
+def bounded_integers(x: Buffer) -> Buffer:
+    """The elements as an int64 vector, limited so that adding sizes to them cannot overflow."""
 
     def value(i: Axis) -> Expr:
-        number = x[symbolic.unflatten(i % x.size, x.shape)].astype(DType.INT64)
-        bounded = clipped(number, -ENDLESS, ENDLESS)
-        return apply("max", select(as_expr(i) < x.size, bounded, -bounded), 0)
+        return clipped(x[symbolic.unflatten(i, x.shape)].astype(DType.INT64), -ENDLESS, ENDLESS)
 
-    return compute((2 * x.size,), value, "parts")
+    return compute((x.size,), value, "integers")
 
 
 @operator

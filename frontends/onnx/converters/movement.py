@@ -51,7 +51,7 @@ def _slice(node: Node) -> Tensor:
     if (constant := axes.constant_axes(chosen, x.rank)) is None:
         constant = tuple(range(x.rank))
         starts, ends, steps = (
-            node.writer.name_integers(axes.spread(node.writer, chosen, values, defaults))
+            node.writer.name_sizes(axes.spread(node.writer, chosen, values, defaults), signed=True)
             for values, defaults in [(starts, [0] * x.rank), (ends, x.shape), (steps, [1] * x.rank)]
         )
     return x.apply(manipulation.strided_slice, axes=constant, starts=starts, ends=ends, steps=steps)
@@ -70,9 +70,8 @@ def _pad(node: Node) -> Tensor:
         fill = node.writer.scalar(node.attr("value"), x.dtype)
     if (chosen := node.sizes(3)) is not None:
         sides = pads[: len(chosen)], pads[len(chosen) :]
-        pads = node.writer.name_integers(
-            pad for side in sides for pad in axes.spread(node.writer, chosen, side, [0] * x.rank)
-        )
+        before, after = (axes.spread(node.writer, chosen, side, [0] * x.rank) for side in sides)
+        pads = node.writer.name_sizes(before + after, signed=True)
     if pads == (0,) * 2 * x.rank:
         return x
     is_filled = fill is not None and mode == "constant" and fill.size != 0

@@ -26,8 +26,10 @@ def test_a_fully_masked_row_of_softmax_leaves_the_other_rows_alone(penalty):
 
 def test_grouped_causal_attention_with_a_cache_of_any_length():
     model = graph_model(
-        """(float[b, s, 32] q, float[b, s, 16] k, float[b, s, 16] v, float[b, 2, p, 8] pk, float[b, 2, p, 8] pv)
-        => (y, nk, nv) { y, nk, nv = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, v, , pk, pv) }""",
+        """(float[b, s, 32] q, float[b, s, 16] k, float[b, s, 16] v,
+            float[b, 2, p, 8] pk, float[b, 2, p, 8] pv) => (y, nk, nv) {
+            y, nk, nv = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, v, , pk, pv)
+        }""",
         opset=23,
     )
 

@@ -50,7 +50,8 @@ def test_a_conditional_squeeze_needs_size_one():
 
 
 COUNTING = """(int64 trips, bool go, float[n] x, float limit) => (last, all) {
-    last, all = Loop(trips, go, x) <body = b (int64 i, bool c, float[n] v) => (bool more, float[n] w, float s) {
+    last, all = Loop(trips, go, x)
+    <body = b (int64 i, bool c, float[n] v) => (bool more, float[n] w, float s) {
         step = Cast<to=1>(i)
         w = Add(v, step)
         s = ReduceMax<keepdims=0>(w)
@@ -119,7 +120,9 @@ def test_local_functions_take_attributes_and_call_each_other():
     header = '<domain: "local", opset_import: ["": 21, "local": 1]>'
     model = graph_model(
         "(float[n] x) => (y) { a = local.twice<slope=0.5>(x) y = local.leak(a) }",
-        functions=f"""{header} leak <slope: float = 0.25> (u) => (v) {{ v = LeakyRelu<alpha: float = @slope>(u) }}
+        functions=f"""{header} leak <slope: float = 0.25> (u) => (v) {{
+            v = LeakyRelu<alpha: float = @slope>(u)
+        }}
         {header} twice <slope> (u) => (v) {{ t = local.leak<slope: float = @slope>(u) v = Add(t, t) }}""",
     )
     assert tt.build(model)(np.float32([-8, 3])).tolist() == [-2, 6]

@@ -53,7 +53,10 @@ def test_all_unsupported_operators_are_named_at_once():
         """(float[2] x, bool c) => (y) {
             a = Frobnicate(x)
             b = local.helper(a)
-            y = If(c) <then_branch = t () => (p) { p = SequenceEmpty() }, else_branch = e () => (q) { q = Relu(b) }>
+            y = If(c) <
+                then_branch = t () => (p) { p = SequenceEmpty() },
+                else_branch = e () => (q) { q = Relu(b) }
+            >
         }""",
         functions='<domain: "local", opset_import: ["acme": 1]> helper (u) => (v) { v = acme.Twist(u) }',
     )

@@ -14,7 +14,8 @@ def calls(module):
 def test_shape_arithmetic_leaves_no_operators():
     model = graph_model(
         """(float[b, s, 12] x) => (y)
-        <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] three = {3}, int64[1] any = {-1}> {
+        <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2},
+         int64[1] three = {3}, int64[1] any = {-1}> {
             shape = Shape(x)
             lead = Slice(shape, zero, two)
             rows = ReduceProd(lead)

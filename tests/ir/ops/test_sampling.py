@@ -14,6 +14,9 @@ def test_resize(rng, dynamic):
         "coordinate_transformation_mode": pick(rng, *COORDINATES),
         "nearest_mode": pick(rng, *ROUNDINGS),
     }
+    if attrs["mode"] == "nearest" and attrs["coordinate_transformation_mode"] == "half_pixel_symmetric":
+        # The centre is an exact tie, which ONNX Runtime's rounding errors break either way.
+        attrs["mode"] = "linear"
     if attrs["mode"] == "cubic":
         attrs |= {"exclude_outside": pick(rng, 0, 1), "cubic_coeff_a": pick(rng, -0.5, -0.75)}
     if pick(rng, True, False):
