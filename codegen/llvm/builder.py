@@ -21,6 +21,7 @@ class Value(NamedTuple):
 
 
 Values = Sequence[Value]
+NULL = Value("ptr", "null")
 
 
 def i64(number: int) -> Value:
@@ -136,6 +137,32 @@ class FunctionBuilder:
             self._lines.append(instruction)
             return Value("void", "")
         return self.pure(result, instruction) if pure else self.effect(result, instruction)
+
+    def ret(self, value: Value | None = None) -> None:
+        self.line(f"ret {value or 'void'}")
+
+    def ret_if(self, condition: Value, value: Value | None = None) -> None:
+        leave, stay = self.fresh("b"), self.fresh("b")
+        self.jump_if(condition, leave, stay)
+        self.start(leave)
+        self.ret(value)
+        self.start(stay)
+
+    def resize(self, value: Value, type: str) -> Value:
+        """A signed integer as a wider or narrower one."""
+        if value.text[0] != "%" and abs(int(value.text)) < 1 << 31:
+            return Value(type, value.text)
+        return self.convert("sext" if int(type[1:]) > int(value.type[1:]) else "trunc", value, type)
+
+    @contextmanager
+    def tentatively(self, refusal: type[Exception]) -> Iterator[None]:
+        """If `refusal` is raised inside, it ends the block, and what was written there is taken back."""
+        lines, allocas, block, known = len(self._lines), len(self._allocas), self.block, dict(self.known)
+        try:
+            yield
+        except refusal:
+            del self._lines[lines:], self._allocas[allocas:]
+            self.block, self.known = block, known
 
     def start(self, label: str) -> None:
         self.block = label

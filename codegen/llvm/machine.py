@@ -32,11 +32,19 @@ def _parse(llvm_ir: str, target: Target, context: binding.ContextRef) -> binding
 def _machine(target: Target) -> binding.TargetMachine:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    # The baseline CPU plus the listed features: a named CPU would switch on others unasked.
+    features = [f"+{feature}" for feature in sorted(target.features)]
     return binding.Target.from_triple(target.triple).create_target_machine(
-        cpu="x86-64" if target.architecture == "x86_64" else "generic",
-        features=",".join(f"+{feature}" for feature in sorted(target.features)),
+        cpu=_baseline(target),
+        # HVX's own float format is not IEEE 754.
+        features=",".join(features + ["-hvx-qfloat"] * target.is_hexagon),
         opt=2,
         reloc="pic",
         codemodel="small",
     )
+
+
+def _baseline(target: Target) -> str:
+    """The CPU to which the listed features are added: a named one would switch on others unasked."""
+    if target.is_hexagon:
+        return max(feature for feature in target.features if "hvxv" in feature).replace("hvx", "hexagon")
+    return "x86-64" if target.architecture == "x86_64" else "generic"

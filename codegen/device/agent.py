@@ -1,0 +1,152 @@
+"""The measuring program: a static executable that serves requests on its standard input and output.
+
+It greets with `GREETING` and the addresses of `POOL_FUNCTIONS`. A request is `REQUEST_WORDS`
+little-endian 64-bit words, a `Request` and its operands. It ends when its input does.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from enum import IntEnum
+
+from tracetune.base.target import Target
+from tracetune.codegen.device import libc
+from tracetune.codegen.device.linker import link_executable
+from tracetune.codegen.device.linux import as_word, define_machine_code, system_call
+from tracetune.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Value, Values, i32, i64
+from tracetune.codegen.llvm.machine import compile_object
+from tracetune.codegen.program.pool import pool_object
+
+GREETING = b"tt-agent"
+POOL_FUNCTIONS = ("tracetune_parallel_for", "tracetune_allocate", "tracetune_free")
+REQUEST_WORDS = 8
+
+_INPUT, _OUTPUT = 0, 1
+_MONOTONIC, _REAL_TIMER, _CORE_LIMIT = 1, 0, 4
+
+
+class Request(IntEnum):
+    WRITE = 0  # address, size; followed by the bytes
+    READ = 1  # address, size; answered by the bytes
+    FILL = 2  # address, size, byte
+    SYSTEM = 3  # number, six arguments; answered by the result
+    # function, two pointers, repeats, seconds allowed; answered by the last status and the cost of all
+    CALL = 4
+
+
+@functools.cache
+def agent_executable(target: Target, counts_packets: bool) -> bytes:
+    """A cost is nanoseconds, or with `counts_packets` packets modulo 2 ** 32."""
+    module = ModuleBuilder(target)
+    define_machine_code(module)
+    libc.define_allocator(module)
+    if not target.is_hexagon:
+        libc.define_threads(module)
+    for call, descriptor in (("read", _INPUT), ("write", _OUTPUT)):
+        _define_transfer(module, call, descriptor)
+    _Server(module, counts_packets).serve()
+    # The stack of a new process is aligned otherwise than that of a called function.
+    start = 'define void @_start() nounwind "stackrealign" {\ncall void @serve()\nunreachable\n}'
+    objects = [compile_object(f"{module}\n{start}", target), pool_object(target)]
+    return link_executable(objects, target)
+
+
+def _define_transfer(module: ModuleBuilder, call: str, descriptor: int) -> None:
+    """Moves all of the bytes, or ends the process."""
+    fn = module.function(f"{call}_all", "void", ["ptr", module.target.word], exported=False)
+    cursor, end = fn.alloca(8), fn.offset(*fn.params)
+    fn.store(fn.params[0], cursor)
+    fn.jump("more")
+    fn.start("more")
+    position = fn.load("ptr", cursor)
+    fn.ret_if(fn.compare("icmp eq", position, end))
+    left = fn.binary("sub", as_word(fn, end), as_word(fn, position))
+    moved = system_call(fn, call, descriptor, position, left)
+
+    def leave() -> None:
+        system_call(fn, "exit_group", 0)
+
+    fn.branch(fn.compare("icmp sle", moved, as_word(fn, 0)), leave)
+    fn.store(fn.offset(position, moved), cursor)
+    fn.jump("more")
+
+
+class _Server:
+    def __init__(self, module: ModuleBuilder, counts_packets: bool) -> None:
+        self.fn = module.function("serve", "void", [])
+        self._word = module.target.word
+        self._counts_packets = counts_packets
+        self._request = self.fn.alloca(8 * REQUEST_WORDS)
+
+    def serve(self) -> None:
+        fn = self.fn
+        system_call(fn, "prlimit64", 0, _CORE_LIMIT, self._stored([i64(0), i64(0)]))
+        for name in POOL_FUNCTIONS:
+            fn.module.globals[f"@{name}"] = f"declare void @{name}()"
+        addresses = [fn.convert("ptrtoint", Value("ptr", f"@{name}"), "i64") for name in POOL_FUNCTIONS]
+        self._answer(i64(int.from_bytes(GREETING, "little")), *addresses)
+        fn.jump("next")
+        fn.start("next")
+        fn.call("void", "@read_all", self._request, as_word(fn, 8 * REQUEST_WORDS))
+        handlers: dict[Request, Callable[[], None]] = {
+            Request.WRITE: lambda: self._transfer("@read_all"),
+            Request.READ: lambda: self._transfer("@write_all"),
+            Request.FILL: self._fill,
+            Request.SYSTEM: self._system,
+            Request.CALL: self._call,
+        }
+        kind = self._operand(0, "i64")
+        for request, handler in handlers.items():
+            fn.branch(fn.compare("icmp eq", kind, i64(int(request))), handler)
+        fn.jump("next")
+
+    def _operand(self, number: int, type: str | None = None) -> Value:
+        return self.fn.load(type or self._word, self.fn.offset(self._request, i64(number), "i64"))
+
+    def _stored(self, values: Values) -> Value:
+        memory = self.fn.alloca(8 * len(values))
+        for number, value in enumerate(values):
+            self.fn.store(value, self.fn.offset(memory, i64(number), value.type), 4)
+        return memory
+
+    def _answer(self, *words: Value) -> None:
+        self.fn.call("void", "@write_all", self._stored(words), as_word(self.fn, 8 * len(words)))
+
+    def _transfer(self, function: str) -> None:
+        self.fn.call("void", function, self._operand(1, "ptr"), self._operand(2))
+
+    def _fill(self) -> None:
+        self.fn.call("ptr", "@memset", self._operand(1, "ptr"), self._operand(3, "i32"), self._operand(2))
+
+    def _system(self) -> None:
+        result = system_call(self.fn, *(self._operand(number) for number in range(1, REQUEST_WORDS)))
+        self._answer(self.fn.resize(result, "i64"))
+
+    def _call(self) -> None:
+        fn = self.fn
+        function, *arguments = (self._operand(number, "ptr") for number in (1, 2, 3))
+        repeats = self._operand(4, "i32")
+        # The alarm ends code that hangs, even when nobody is left to end it.
+        self._set_alarm(self._operand(5))
+        start = self._now()
+        (status,) = fn.loop(
+            i32(0), repeats, lambda *_: [fn.call("i32", function.text, *arguments)], [i32(0)], True
+        )
+        cost = fn.binary("sub", self._now(), start)
+        self._set_alarm(as_word(fn, 0))
+        self._answer(fn.resize(status, "i64"), fn.convert("zext", cost, "i64"))
+
+    def _set_alarm(self, seconds: Value) -> None:
+        zero = as_word(self.fn, 0)
+        system_call(self.fn, "setitimer", _REAL_TIMER, self._stored([zero, zero, seconds, zero]))
+
+    def _now(self) -> Value:
+        fn = self.fn
+        if self._counts_packets:
+            return fn.call("i32", "@count_packets")
+        system_call(fn, "clock_gettime", _MONOTONIC, time := fn.alloca(16))
+        seconds, nanoseconds = (
+            fn.resize(fn.load(self._word, fn.offset(time, i64(n), self._word), 4), "i64") for n in range(2)
+        )
+        return fn.binary("add", fn.binary("mul", seconds, i64(10**9)), nanoseconds)

@@ -1,0 +1,154 @@
+"""The functions that LLVM's code calls, for machines on which no library provides them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from tracetune.base.dtypes import DType
+from tracetune.base.target import Target
+from tracetune.codegen.device import floats, transcendental
+from tracetune.codegen.kernel.arithmetic import intrinsic, register_type
+from tracetune.codegen.kernel.expressions import Analysis, Evaluation, Point
+from tracetune.codegen.kernel.frame import Frame
+from tracetune.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Value, Values, i32, i64
+from tracetune.codegen.llvm.machine import compile_object
+from tracetune.ir.loop import expr
+from tracetune.ir.loop.expr import Expr, Placeholder
+
+Define = Callable[[ModuleBuilder, str], None]
+
+F32, F64 = DType.FLOAT32, DType.FLOAT64
+
+
+@functools.cache
+def routine_object(name: str, target: Target) -> bytes:
+    module = ModuleBuilder(target)
+    ROUTINES[name](module, name)
+    return compile_object(str(module), target)
+
+
+def _emit(fn: FunctionBuilder, function: Callable[..., Expr], dtype: DType, values: Values) -> Value:
+    given: dict[Expr, Value] = {Placeholder(value.text, dtype): value for value in values}
+    result = function(*given)
+    code = Evaluation(Frame(fn, []), Analysis([result]), given)
+    # Children first, since the expressions are deep.
+    return [code.value(node, Point()) for node in expr.walk(result)][-1]
+
+
+def _formula(function: Callable[..., Expr], dtype: DType, arity: int = 1) -> Define:
+    def define(module: ModuleBuilder, name: str) -> None:
+        fn = module.function(name, register_type(dtype), [register_type(dtype)] * arity)
+        fn.ret(_emit(fn, function, dtype, fn.params))
+
+    return define
+
+
+def _through_double(name: str, arity: int) -> Define:
+    def define(module: ModuleBuilder, own_name: str) -> None:
+        fn = module.function(own_name, "float", ["float"] * arity)
+        result = fn.call("double", f"@{name}", *(fn.convert("fpext", x, "double") for x in fn.params))
+        fn.ret(fn.convert("fptrunc", result, "float"))
+
+    return define
+
+
+def _widen_half(module: ModuleBuilder, name: str) -> None:
+    fn = module.function(name, "float", ["half"])
+    fn.ret(_emit(fn, floats.from_half, DType.UINT16, [fn.convert("bitcast", fn.params[0], "i16")]))
+
+
+def _narrow_to_half(module: ModuleBuilder, name: str) -> None:
+    fn = module.function(name, "half", ["float"])
+    fn.ret(fn.convert("bitcast", _emit(fn, floats.to_half, F32, fn.params), "half"))
+
+
+def _bytewise(is_copy: bool) -> Define:
+    def define(module: ModuleBuilder, name: str) -> None:
+        word = module.target.word
+        fn = module.function(name, "ptr", ["ptr", "ptr" if is_copy else "i32", word])
+        destination, source, size = fn.params
+
+        def step(index: Value, _: Values) -> None:
+            byte = fn.load("i8", fn.offset(source, index), 1) if is_copy else fn.resize(source, "i8")
+            fn.store(byte, fn.offset(destination, index), 1)
+
+        fn.loop(Value(word, "0"), size, step)
+        fn.ret(destination)
+
+    return define
+
+
+def _long_division(fn: FunctionBuilder, dividend: Value, divisor: Value) -> Sequence[Value]:
+    """The quotient and the remainder of unsigned numbers, with a step for each bit of the quotient."""
+    type = dividend.type
+    zero, one = Value(type, "0"), Value(type, "1")
+    room = fn.binary("sub", *(intrinsic(fn, "ctlz", x, Value("i1", "false")) for x in (divisor, dividend)))
+
+    def step(done: Value, state: Values) -> Values:
+        quotient, rest = state
+        part = fn.binary("shl", divisor, fn.resize(fn.binary("sub", fn.resize(room, "i32"), done), type))
+        fits = fn.compare("icmp uge", rest, part)
+        quotient = fn.binary("or", fn.binary("shl", quotient, one), fn.select(fits, one, zero))
+        return quotient, fn.select(fits, fn.binary("sub", rest, part), rest)
+
+    return fn.loop(i32(0), fn.resize(fn.binary("add", room, one), "i32"), step, [zero, dividend])
+
+
+def _division(type: str, is_signed: bool, wants_rest: bool) -> Define:
+    def define(module: ModuleBuilder, name: str) -> None:
+        fn = module.function(name, type, [type, type])
+        if not is_signed:
+            return fn.ret(_long_division(fn, *fn.params)[wants_rest])
+        magnitudes = [intrinsic(fn, "abs", x, Value("i1", "false")) for x in fn.params]
+        result, zero = _long_division(fn, *magnitudes)[wants_rest], Value(type, "0")
+        sign = fn.params[0] if wants_rest else fn.binary("xor", *fn.params)
+        fn.ret(fn.select(fn.compare("icmp slt", sign, zero), fn.binary("sub", zero, result), result))
+
+    return define
+
+
+def _fmod(module: ModuleBuilder, name: str) -> None:
+    """Exact: long division of the mantissas, with a step for each power of two between the exponents."""
+    fn = module.function(name, "double", ["double", "double"])
+    x, y = fn.params
+    (x_mantissa, y_mantissa), (x_exponent, y_exponent) = (
+        [_emit(fn, part, F64, [number]) for number in (x, y)] for part in (floats.mantissa, floats.exponent)
+    )
+
+    def reduced(rest: Value) -> Value:
+        return intrinsic(fn, "umin", rest, fn.binary("sub", rest, y_mantissa))
+
+    (rest,) = fn.loop(
+        y_exponent,
+        x_exponent,
+        lambda _, rest: [reduced(fn.binary("shl", rest[0], i64(1)))],
+        [reduced(x_mantissa)],
+    )
+    fn.ret(_emit(fn, floats.remainder, F64, [x, y, fn.convert("sitofp", rest, "double")]))
+
+
+def _routines() -> dict[str, Define]:
+    found: dict[str, Define] = {
+        "memcpy": _bytewise(is_copy=True),
+        "memset": _bytewise(is_copy=False),
+        "__extendhfsf2": _widen_half,
+        "__truncsfhf2": _narrow_to_half,
+        "__hexagon_divdf3": _formula(floats.quotient, F64, 2),
+        "fmod": _fmod,
+        "fmodf": _through_double("fmod", 2),
+        "pow": _formula(transcendental.power, F64, 2),
+        "powf": _through_double("pow", 2),
+    }
+    for name, function in {"sqrt": floats.square_root, **transcendental.FUNCTIONS}.items():
+        found |= {name: _formula(function, F64), f"{name}f": _through_double(name, 1)}
+    found |= {"__hexagon_sqrtdf2": found["sqrt"], "__hexagon_sqrtf": found["sqrtf"]}
+    for name, rounding in {"roundeven": floats.nearest, "floor": floats.floor, "ceil": floats.ceil}.items():
+        found |= {name: _formula(rounding, F64), f"{name}f": _formula(rounding, F32)}
+    for size, type in (("si", "i32"), ("di", "i64")):
+        for op in ("div", "udiv", "mod", "umod"):
+            found[f"__hexagon_{op}{size}3"] = _division(type, op[0] != "u", "mod" in op)
+    return found
+
+
+ROUTINES = _routines()

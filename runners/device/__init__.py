@@ -1,0 +1,1 @@
+"""Running code on a board, or under an emulator."""
