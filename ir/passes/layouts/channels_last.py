@@ -1,0 +1,172 @@
+"""Storing the activations of a convolution network with their channels last.
+
+Vector code runs along the output channels, so it wants them next to each other. No operator knows
+of this: the kernels that write and read a tensor get their indices permuted, which costs nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias, TypeVar
+
+from tracetune.ir import symbolic
+from tracetune.ir.graph.nodes import Binding, Constant, Function, KernelCall, Module, OpCall, Value, Var
+from tracetune.ir.graph.operands import used_variables, walk
+from tracetune.ir.graph.traverse import Mutator
+from tracetune.ir.graph.types import TensorType
+from tracetune.ir.loop import expr
+from tracetune.ir.loop.expr import Buffer, Expr, Load
+from tracetune.ir.loop.kernel import Kernel, Stage
+from tracetune.ir.passes.kinds import is_optimizable, module_pass
+from tracetune.ir.passes.knobs import choose
+from tracetune.ir.passes.layouts.inference import CHANNELS_FIRST, Layouts, infer_layouts
+from tracetune.ir.passes.layouts.links import kernel_links
+from tracetune.ir.passes.legalization import legalize
+from tracetune.ir.symbolic import Axis
+
+T = TypeVar("T")
+# The old position of each dimension, in the new order.
+Order: TypeAlias = tuple[int, ...]
+
+
+@module_pass(level=2)
+def channels_last(module: Module) -> Module:
+    """Offers the knob `conv.layout`. It reads layouts from operators, and leaves them legalised.
+
+    Parameters, results and whatever else a kernel does not both write and read keep their layout.
+    """
+    values = (value for function in module.functions.values() for value in walk(function))
+    if not any(isinstance(value, OpCall) and CHANNELS_FIRST.get(value.op.name) for value in values):
+        return module
+    if choose("conv.layout", ("channels_last", "channels_first")) == "channels_first":
+        return module
+    layouts, module = infer_layouts(module), legalize(module)
+    functions = {
+        name: _Permuter(_movable(function, layouts)).function(function)
+        if is_optimizable(function)
+        else function
+        for name, function in module.functions.items()
+    }
+    return replace(module, functions=functions)
+
+
+def _movable(function: Function, layouts: Layouts) -> set[Var]:
+    movable: set[Var] = set()
+    pinned = set(used_variables(function.body.result))
+    for binding in function.body.bindings:
+        if not _can_permute(binding.value):
+            pinned.update(used_variables(binding.value))
+        elif isinstance(binding.var.type, TensorType):
+            layout = layouts.get(binding.var, "")
+            movable.update([binding.var] if layout.startswith("NC") and layout[2:3] in tuple("DHW") else [])
+    return movable - pinned
+
+
+def _can_permute(value: Value) -> bool:
+    if not isinstance(value, KernelCall) or not all(isinstance(s, Stage) for s in value.kernel.stages):
+        return False
+    sizes = dict(zip(value.kernel.symbols, value.sizes, strict=True))
+    types = [*(arg.type for arg in value.args), value.type][
+        : len(value.args) + (len(value.kernel.outputs) == 1)
+    ]
+    return all(
+        getattr(type, "shape", None) == tuple(symbolic.substitute(dim, sizes) for dim in buffer.shape)
+        for type, buffer in zip(types, value.kernel.inputs + value.kernel.outputs, strict=False)
+    )
+
+
+def _permuted(items: Sequence[T], order: Order) -> tuple[T, ...]:
+    return tuple(items[position] for position in order)
+
+
+def _space_first(rank: int, space: int) -> Order:
+    """N, then the last `space` dimensions, then the channels, which groups may have split."""
+    return (0, *range(rank - space, rank), *range(1, rank - space))
+
+
+class _Permuter(Mutator):
+    def __init__(self, moved: set[Var]) -> None:
+        super().__init__()
+        self._moved = moved
+        self._kernels: dict[object, Kernel] = {}
+        self._constants: dict[tuple[Constant, Order], Constant] = {}
+
+    def binding(self, binding: Binding) -> None:
+        var, call = binding.var, binding.value
+        if not isinstance(call, KernelCall) or self._moved.isdisjoint([var, *call.args]):
+            return super().binding(binding)
+        ends = dict(zip(call.kernel.inputs, call.args, strict=True)) | {call.kernel.outputs[0]: var}
+        orders = {b: _space_first(b.rank, b.rank - 2) for b, value in ends.items() if value in self._moved}
+        space = max(buffer.rank for buffer in orders) - 2
+        orders |= _orders_inside(call.kernel, space) | (_weight_orders(call) if var in self._moved else {})
+        key = call.kernel, tuple(orders.items())
+        if key not in self._kernels:
+            self._kernels[key] = _with_orders(call.kernel, orders)
+        args = tuple(self._argument(ends[buffer], orders.get(buffer)) for buffer in call.kernel.inputs)
+        type = call.type
+        if var in self._moved and isinstance(type, TensorType) and type.shape:
+            type = replace(type, shape=_permuted(type.shape, orders[call.kernel.outputs[0]]))
+        return self.rebind(binding, KernelCall(self._kernels[key], args, call.sizes, type))
+
+    def _argument(self, arg: Value, order: Order | None) -> Value:
+        if not isinstance(arg, Constant) or order is None:
+            return self.value(arg)
+        if (arg, order) not in self._constants:
+            self._constants[arg, order] = Constant(arg.data.transpose(order).copy(), arg.name)
+        return self._constants[arg, order]
+
+
+def _orders_inside(kernel: Kernel, space: int) -> dict[Buffer, Order]:
+    """Buffers between stages, such as a padded input, follow the tensors around them."""
+    stages = (stage for stage in kernel.stages if set(kernel.outputs).isdisjoint(stage.outputs))
+    inner = (buffer for stage in stages for buffer in stage.outputs if buffer.rank >= space + 2)
+    return {buffer: _space_first(buffer.rank, space) for buffer in inner}
+
+
+def _weight_orders(call: KernelCall) -> dict[Buffer, Order]:
+    """Constants with an entry per channel of the input, as in a depthwise convolution, get it last.
+
+    A weight that mixes channels is left to weight packing.
+    """
+    links = kernel_links(call.kernel)
+    channels = [[dim for dim, end in links[source, 0] if end == 1] for source in range(len(call.args))]
+    if not any(dims and isinstance(arg, Var) for dims, arg in zip(channels, call.args, strict=True)):
+        return {}
+    return {
+        buffer: (*(dim for dim in range(buffer.rank) if dim != dims[0]), dims[0])
+        for buffer, arg, dims in zip(call.kernel.inputs, call.args, channels, strict=True)
+        if dims and isinstance(arg, Constant) and symbolic.product(buffer.shape[dims[0] + 1 :]) != 1
+    }
+
+
+def _with_orders(kernel: Kernel, orders: Mapping[Buffer, Order]) -> Kernel:
+    new = {buffer: replace(buffer, shape=_permuted(buffer.shape, order)) for buffer, order in orders.items()}
+
+    def permuted(node: Expr) -> Expr:
+        if isinstance(node, Load) and node.buffer in new:
+            return Load(new[node.buffer], _permuted(node.indices, orders[node.buffer]))
+        return node
+
+    def rebuilt(stage: Stage) -> Stage:
+        order = orders.get(stage.outputs[0], tuple(range(len(stage.axes))))
+        values = expr.rewrite(stage.values, permuted)
+        moved = [load for load in expr.loads_in(*values) if load.buffer in new.values()]
+        reduce_axes = sorted(stage.reduce_axes, key=lambda axis: _position(axis, moved[:1]))
+        outputs = tuple(new.get(output, output) for output in stage.outputs)
+        return Stage(
+            stage.name, outputs, _permuted(stage.axes, order), values, tuple(reduce_axes), stage.reducer
+        )
+
+    return replace(
+        kernel,
+        inputs=tuple(new.get(buffer, buffer) for buffer in kernel.inputs),
+        outputs=tuple(new.get(buffer, buffer) for buffer in kernel.outputs),
+        stages=tuple(rebuilt(stage) for stage in kernel.stages if isinstance(stage, Stage)),
+    )
+
+
+def _position(axis: Axis, loads: Sequence[Load]) -> int:
+    """Reductions run in the order of the data in memory."""
+    indices = (entry for load in loads for entry in enumerate(load.indices))
+    return next((dim for dim, i in indices if not isinstance(i, Expr) and axis in symbolic.symbols_of(i)), -1)
