@@ -75,22 +75,24 @@ def measure(packed: bytes, binary: Binary, best: float | None) -> float:
     return bench.stopwatch.first_look(library.address(SYMBOL), bench.context, best)
 
 
-def verify(packed: bytes, static: Binary, symbolic: Binary | None) -> None:
-    bench, library = _bench(packed), _load(static)
-    for checker in (bench.checker, bench.start_checker):
-        bench.check(checker, library, static, bench.job.sizes)
-    if symbolic is None:
+def verify(packed: bytes, binary: Binary) -> None:
+    """Static code with a guard page at either end of its buffers; symbolic code at each of its sizes."""
+    bench, library = _bench(packed), _load(binary)
+    if not binary.is_symbolic:
+        for checker in (bench.checker, bench.start_checker):
+            bench.check(checker, library, binary, bench.job.sizes)
         return
-    library = _load(symbolic)
-    for sizes in symbolic.scratch:
+    for sizes in binary.scratch:
         if other := bench.checker_at(sizes):
             try:
-                bench.check(other, library, symbolic, sizes)
+                bench.check(other, library, binary, sizes)
             except Failed as failure:
                 raise Failed(failure.cause, f"at sizes {list(sizes)}, {failure.message}") from None
 
 
 def time_in_turns(packed: bytes, binaries: Sequence[Binary]) -> list[float]:
+    if not binaries:
+        return []
     bench, libraries = _bench(packed), [_load(binary) for binary in binaries]
     bench.stopwatch.reserve_scratch(max(binary.scratch[bench.job.sizes] for binary in binaries))
     return bench.stopwatch.in_turns([library.address(SYMBOL) for library in libraries], bench.context)

@@ -38,11 +38,14 @@ class CpuRunner:
 
     `timeout` is the seconds that one candidate may run; by default it follows the best cost so far.
     `memory_limit` is the bytes that one worker may use; by default half of the machine's.
+    `compilers` is the number of workers that compile; by default it follows the cores.
     """
 
     unit = "seconds"
 
-    def __init__(self, timeout: float | None = None, memory_limit: int | None = None) -> None:
+    def __init__(
+        self, timeout: float | None = None, memory_limit: int | None = None, compilers: int | None = None
+    ) -> None:
         self.machine = host().name
         self._timeout = timeout
         self._memory_limit = memory_limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
@@ -51,11 +54,12 @@ class CpuRunner:
         self._binaries: OrderedDict[tuple[Job, str, Sizes], Future[Binary]] = OrderedDict()
         self._turns = Turns()
         self._bench = Worker(bench.__name__, self._memory_limit)
-        count = min(thread_count(), _MOST_COMPILERS)
-        self.compilers = [Worker(compiling.__name__, self._memory_limit) for _ in range(count)]
+        count = compilers or min(thread_count(), _MOST_COMPILERS)
+        self.workers = [Worker(compiling.__name__, self._memory_limit) for _ in range(count)]
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self.compilers:
+        for worker in self.workers:
             self._idle.put(worker)
+        self.workers.append(self._bench)
         # Each thread only waits for a worker.
         self._compiling, self._preparing = ThreadPoolExecutor(count), ThreadPoolExecutor(1)
         self._prepared: Future[None] | None = None
@@ -67,12 +71,11 @@ class CpuRunner:
         self.close()
 
     def close(self) -> None:
-        workers = [self._bench, *self.compilers]
-        for worker in workers:
+        for worker in self.workers:
             worker.kill()
         for executor in (self._compiling, self._preparing):
             executor.shutdown(cancel_futures=True)
-        for worker in workers:
+        for worker in self.workers:
             worker.close()
         self._turns.close()
 
@@ -91,7 +94,7 @@ class CpuRunner:
 
         def results() -> Iterator[Measurement]:
             found = []
-            with self._quiet(binaries, deadline):
+            with contextlib.suppress(OutOfTime), self._quiet(binaries, deadline):
                 for binary in binaries:
                     found.append(self._attempt(job, (), deadline, time_one, binary))
             yield from found
@@ -101,35 +104,30 @@ class CpuRunner:
     def confirm(self, job: Job, traces: Sequence[Trace], deadline: float = math.inf) -> list[Measurement]:
         others = _other_sizes(job.sizes)
         packed = self._begin(job, others, deadline)
-        static = [self._compile(job, trace, (), deadline) for trace in traces]
-        symbolic = [self._compile(job, trace, others, deadline) for trace in traces if others]
+        binaries = [self._compile(job, trace, (), deadline) for trace in traces]
 
-        def verify(n: int) -> Measurement:
-            self._run(
-                job,
-                deadline,
-                bench.verify,
-                packed,
-                static[n].result(),
-                symbolic[n].result() if others else None,
-            )
+        def verify(binary: Future[Binary]) -> Measurement:
+            self._run(job, deadline, bench.verify, packed, binary.result())
             return Measurement()
 
-        with self._quiet(static + symbolic, deadline):
-            results = [self._attempt(job, others, deadline, verify, n) for n in range(len(traces))]
-            right = [n for n, result in enumerate(results) if not result.failure]
-            if not right:
-                return results
-            try:
-                binaries = [static[n].result() for n in right]
-                costs = self._run(job, deadline, bench.time_in_turns, packed, binaries, share=4 * len(right))
-            except Failed:
-                # There is no telling which was at fault, so nothing is confirmed.
-                return []
-            for n, cost in zip(right, costs, strict=True):
+        try:
+            with self._quiet(binaries, deadline):
+                results = [self._attempt(job, others, deadline, verify, binary) for binary in binaries]
+                right = {n: binaries[n].result() for n, result in enumerate(results) if not result.failure}
+                field = list(right.values())
+                costs = self._run(job, deadline, bench.time_in_turns, packed, field, share=4 * len(traces))
+            for cost, n in zip(costs, right, strict=True):
                 results[n] = Measurement(cost)
-            return results
-        return []
+            # Only the winner will run at other sizes.
+            for _, n in sorted(zip(costs, right, strict=True)) if others else ():
+                symbolic = self._compile(job, traces[n], others, deadline)
+                if not (checked := self._attempt(job, others, deadline, verify, symbolic)).failure:
+                    break
+                results[n] = checked
+        except (Failed, OutOfTime):
+            # After a failure while timing in turns, there is no telling which trace was at fault.
+            return []
+        return results
 
     def _begin(self, job: Job, others: Sizes, deadline: float) -> bytes:
         """Has the references worked out while the candidates compile."""
@@ -169,12 +167,11 @@ class CpuRunner:
 
     @contextlib.contextmanager
     def _quiet(self, binaries: Sequence[Future[Binary]], deadline: float) -> Iterator[None]:
-        """Waits until nothing else runs. The deadline ends the block early and silently."""
+        """Waits until nothing else runs."""
         wait(binaries)
-        with contextlib.suppress(OutOfTime):
-            assert self._prepared is not None
-            self._prepared.result()
-        with contextlib.suppress(OutOfTime), self._turns.alone(deadline):
+        assert self._prepared is not None
+        self._prepared.result()
+        with self._turns.alone(deadline):
             yield
 
     def _attempt(

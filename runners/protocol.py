@@ -58,4 +58,4 @@ class Runner(Protocol):
         """
 
     def confirm(self, job: Job, traces: Sequence[Trace], deadline: float = math.inf) -> Iterable[Measurement]:
-        """Checks thoroughly, at other sizes too, and costs the traces in turns so that they compare."""
+        """Costs the traces in turns, so that they compare. The cheapest is also checked at other sizes."""

@@ -37,8 +37,7 @@ def resume(search: Search, trials: Sequence[Trial], width: int) -> int:
     current = [trial for trial in trials if trial.generator == GENERATOR_VERSION]
     attempts = Counter(trial.fingerprint for trial in current)
     retries = [t for t in current if t.failure == Cause.TIMEOUT and attempts[t.fingerprint] == 1]
-    for fingerprint in attempts.keys() - {trial.fingerprint for trial in retries}:
-        search.exclude(fingerprint)
+    search.tried |= attempts.keys() - {trial.fingerprint for trial in retries}
     start_from(search, retries[-_MOST_RETRIES:], "retry")
     looks = [t for t in current if t.cost and t.features is not None and len(t.features) == width]
     looks.sort(key=lambda trial: trial.cost or 0)
@@ -46,7 +45,7 @@ def resume(search: Search, trials: Sequence[Trial], width: int) -> int:
     for trial in looks[:half] + looks[half :: len(looks) // half + 1]:
         with contextlib.suppress(ScheduleError):
             trace = Trace.from_json(trial.trace)
-            point = search.point_of(trace)
+            point = search.pool.point_of(trace.decisions)
             search.observe(
                 Candidate(trace, np.array(trial.features, np.float32), trial.origin, point), trial.cost
             )

@@ -126,8 +126,8 @@ class TaskTuner:
         history.start_from(self._search, stale, "earlier")
         if holders := self._holders():
             self.confirm(deadline, holders)
-        is_new = not holders and not self._search.has_tried(default.fingerprint)
-        self._search.exclude(default.fingerprint)
+        is_new = not holders and default.fingerprint not in self._search.tried
+        self._search.tried.add(default.fingerprint)
         self._search.widen(FIRST_POINTS)
         return [Proposal(default, default.estimate)] if is_new else []
 
@@ -137,7 +137,7 @@ class TaskTuner:
         for record in self._records:
             with contextlib.suppress(ScheduleError):
                 schedule = Trace.from_json(record.trace).replay(self.task.static, self._job.target)
-                holders.append(self._search.candidate(schedule, "earlier"))
+                holders.append(self._search.pool.candidate(schedule, "earlier"))
         return holders
 
     def _propose(self, count: int) -> list[Proposal]:

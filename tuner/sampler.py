@@ -34,7 +34,7 @@ class OptunaSampler:
     def ask(self, knobs: Mapping[str, tuple[Any, ...]], default: Point, count: int) -> list[Point]:
         """None while too little is known. `default` stands in for knobs that a trace did not ask about."""
         counts = {name: len(options) for name, options in knobs.items() if len(options) > 1}
-        if len(self._told) < _FEWEST_TRIALS or not counts:
+        if len(self._told) < _FEWEST_TRIALS or not counts or not count:
             return []
         import optuna
 

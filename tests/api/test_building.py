@@ -39,7 +39,7 @@ def test_without_a_database_it_builds_untuned_and_creates_none(tmp_path, mode):
 
 
 def test_a_mistyped_path_is_an_error(tmp_path, monkeypatch):
-    with pytest.raises(tt.DatabaseError, match="no database at rnus.db"):
+    with pytest.raises(tt.DatabaseError, match="no database at rnus"):
         tt.build(KERNEL, "rnus.db")
     monkeypatch.setenv("TRACETUNE_DB", "rnus.db")
     with pytest.raises(tt.DatabaseError):

@@ -98,7 +98,8 @@ def test_confirming_finds_what_a_first_look_cannot(runner, by_hand):
     general += "%bytes = mul i64 %count, 4\n" + COPY.format("%bytes")
     field = [general, RIGHT, general + "\n" + PEEK.format("%x", -1)]
     assert all(result.cost for result in runner.measure(by_hand, field))
-    right, only_ten, reads_before = runner.confirm(by_hand, field)
+    right, reads_before = runner.confirm(by_hand, field[::2])
+    (only_ten,) = runner.confirm(by_hand, [RIGHT])
     assert right.cost > 0 and only_ten.failure == "crash" and reads_before.failure == "crash"
 
 
