@@ -20,7 +20,7 @@ def in_order(function: str, names: Sequence[str], args: Sequence[Any], named: Ma
     """The arguments of a call, in the order of the parameters `names`."""
     if len(args) + len(named) == len(names):
         try:
-            return [*args, *[named[name] for name in names[len(args) :]]]
+            return [*args, *map(named.__getitem__, names[len(args) :])]
         except KeyError:
             pass
     faults = {

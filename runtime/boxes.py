@@ -57,6 +57,7 @@ class Word(IntEnum):
 LENT = 1 << 62
 
 _HEADER = int(Word.ITEMS)
+_DATA = int(Word.DATA)
 _TENSOR = int(Kind.TENSOR)
 _ENDLESS = 1 << 59
 _Words = ctypes.c_int64 * _ENDLESS
@@ -93,18 +94,39 @@ class Loan:
         self._artifact = artifact
         self.value: Any = None
         self._words: list[int] = []
+        self._box = 0
+        self._is_flat = False
+        self._tensors: list[tuple[int, tuple[int, ...], np.dtype[Any]]] = []
         self._resize(64)
 
     def lend(self, value: Any) -> int:
         """The address of a box for `value`. It takes the place of what was lent before."""
         self.value = value
         words = self._words = []
-        box = self._write(value, words)
+        self._tensors = []
+        self._box = self._write(value, words)
         if len(words) > len(self._memory):
             self._resize(len(words))
             return self.lend(value)
         _packer(len(words))(self._memory, 0, *words)
-        return box
+        return self._box
+
+    def lend_arguments(self, arguments: tuple[Any, ...]) -> int:
+        """As `lend`. Calls mostly repeat their tensors' shapes, and then only the addresses change."""
+        memory = self._memory
+        if len(arguments) != len(self._tensors) or not self._is_flat:
+            return self._lend_anew(arguments)
+        for array, (start, shape, dtype) in zip(arguments, self._tensors):  # noqa: B905
+            if type(array) is not np.ndarray or array.shape != shape or array.dtype is not dtype:
+                return self._lend_anew(arguments)
+            memory[start + _DATA] = _read_word(id(array) + _DATA_OFFSET).value
+            memory[start + _HEADER + len(shape)] = id(array)
+        self.value = arguments
+        return self._box
+
+    def _lend_anew(self, arguments: tuple[Any, ...]) -> int:
+        self._is_flat = all(type(argument) is np.ndarray for argument in arguments)
+        return self.lend(arguments)
 
     @property
     def is_used(self) -> bool:
@@ -118,6 +140,7 @@ class Loan:
     def _write(self, value: Any, words: list[int]) -> int:
         if type(value) is np.ndarray:
             box = self._address + 8 * len(words)
+            self._tensors.append((len(words), value.shape, value.dtype))
             data = _read_word(id(value) + _DATA_OFFSET).value
             words += (LENT, _TENSOR, NUMPY_CODES[value.dtype], value.ndim, value.size, data, 0)
             # One more word lets `Reader` find the array again.
@@ -158,12 +181,14 @@ class Counter:
 class _Elements(ctypes.Array[ctypes.c_char]):
     """The memory under an array, with whatever keeps it valid."""
 
+    __slots__ = ("lender",)
     _type_ = ctypes.c_char
     _length_ = 8 * _ENDLESS
     lender: Any
 
 
 class _OwnedElements(_Elements):
+    __slots__ = ("box", "counter")
     box: int
     counter: Counter
 

@@ -54,7 +54,7 @@ class CompiledMachine(Machine):
         except IndexError:
             seat = _Seat(self.artifact, self.threads, self._counter)
         # After an exception the seat is dropped, and with it the frames of the unfinished call.
-        if status := self._run(seat.address, function, seat.arguments.lend(arguments)):
+        if status := self._run(seat.address, function, seat.arguments.lend_arguments(arguments)):
             self._finish(seat, Status(status))
         result = self._reader.take(seat.context.result)
         seat.arguments.value = None

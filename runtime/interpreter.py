@@ -156,9 +156,9 @@ class _Execution:
             case vm.Reserve(shared, per_thread):
                 needed = frame.size(shared) + self.machine.threads * frame.size(per_thread)
                 if needed > self.workspace.size:
-                    self.workspace = _allocate(needed)
+                    self.workspace = _allocate(needed, lasting=True)
             case vm.Allocate(target, dtype, dims, count):
-                memory = _allocate(frame.size(count) * DType(dtype).bytes)
+                memory = _allocate(frame.size(count) * DType(dtype).bytes, lasting=False)
                 frame[target] = _tensor(memory, 0, dtype, frame.sizes(dims))
             case vm.MakeView(target, vm.Weight(offset), str(dtype), dims):
                 frame[target] = _tensor(self.machine.artifact.weights, offset, dtype, frame.sizes(dims))
@@ -240,10 +240,10 @@ def _fact(value: Any, word: int) -> int:
     return len(items) if word == Word.LENGTH else items[word - Word.ITEMS]
 
 
-def _allocate(size: int) -> Array:
+def _allocate(size: int, lasting: bool) -> Array:
     try:
         if size <= MAX_BYTES:
-            return native.aligned_bytes(size)
+            return native.aligned_bytes(size, lasting)
     except (MemoryError, OSError):
         pass
     raise _Stop(Status.OUT_OF_MEMORY)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,10 +52,10 @@ class Model:
             self._run = CompiledMachine(artifact, self.threads).run
         else:
             self._run = self._interpreter.run
-        self._main = self.function("main")
+        self._main = _Entry(self._run, self._numbers["main"], self._signature).call
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
-        return self._main(*args, **named)
+        return self._main(args, named)
 
     def __repr__(self) -> str:
         names = ", ".join(param.name for param in self.inputs)
@@ -98,7 +98,7 @@ class Model:
         if name not in self._numbers:
             raise UsageError(f"there is no function {name!r}; choose one of {', '.join(self._numbers)}")
         number = self._numbers[name]
-        return _entry(self._run, number, self.artifact.signatures[number])
+        return _Entry(self._run, number, self.artifact.signatures[number])
 
     def disassemble(self) -> str:
         return disassemble(self.artifact.program)
@@ -106,7 +106,7 @@ class Model:
     def instrumented(self, before: Hook | None = None, after: Hook | None = None) -> Callable[..., Any]:
         """The model in bytecode mode, with hooks around each call of a kernel or registered function."""
         run = functools.partial(self._interpreter.run, before=before, after=after)
-        return _entry(run, self._numbers["main"], self._signature)
+        return _Entry(run, self._numbers["main"], self._signature)
 
     def profile(self, /, *args: Any, **named: Any) -> list[Timing]:
         """Times each call by name, in the order of execution, as the median of a few runs."""
@@ -135,12 +135,17 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     return Model(artifact, threads)
 
 
-def _entry(run: Run, number: int, signature: Signature) -> Callable[..., Any]:
-    params = signature.params
-    names = [param.name for param in params]
+class _Entry:
+    def __init__(self, run: Run, number: int, signature: Signature) -> None:
+        self._run = run
+        self._number = number
+        self._signature = signature
+        self._names = [param.name for param in signature.params]
 
-    def call(*args: Any, **named: Any) -> Any:
-        values = in_order(signature.name, names, args, named) if named or len(args) != len(names) else args
-        return run(number, tuple(map(convert, values, params)))
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        return self.call(args, named)
 
-    return call
+    def call(self, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        if named or len(args) != len(self._names):
+            args = in_order(self._signature.name, self._names, args, named)
+        return self._run(self._number, tuple(map(convert, args, self._signature.params)))

@@ -101,9 +101,9 @@ def make_context(pool_object: bytes, threads: int) -> Context:
     )
 
 
-def aligned_bytes(size: int) -> Array:
-    """Zeroed, aligned memory; in huge pages if it is large, as a model's weights and workspace are."""
-    if size < _HUGE_PAGE // 8:
+def aligned_bytes(size: int, lasting: bool = True) -> Array:
+    """Zeroed, aligned memory; in huge pages if it is large and lasting, as weights and workspaces are."""
+    if size < _HUGE_PAGE // 8 or not lasting:
         alignment, memory = ALIGNMENT, np.zeros(size + ALIGNMENT, np.uint8)
     else:
         pages = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)

@@ -108,7 +108,9 @@ def _reserve(module: ModuleBuilder) -> None:
         lambda: f.ret_if(f.compare("icmp sle", size, f.get(current, Word.COUNT)), current),
     )
     f.support("void", "assign", place, NULL)
-    larger = f.support("ptr", "new_box", i64(int(Kind.OBJECT)), i64(0), i64(0), size, size, i64(1))
+    # With room to spare, for sizes that grow a little with every call.
+    roomy = f.binary("add", size, f.binary("lshr", size, i64(3)))
+    larger = f.support("ptr", "new_box", i64(int(Kind.OBJECT)), i64(0), i64(0), roomy, roomy, i64(1))
     f.store(larger, place)
     f.ret(larger)
 

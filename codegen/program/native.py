@@ -10,6 +10,7 @@ linear, recursion uses no stack, and a program can stop for its host and be resu
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from tracetune.base.dtypes import DType
@@ -50,15 +51,12 @@ def _block(function: int, position: int) -> Value:
 
 
 def _block_starts(function: Function) -> list[int]:
-    starts = [0]
-    for position, instruction in enumerate(function.code[1:], 1):
-        is_full = position - starts[-1] == _BLOCK_LENGTH
-        if (
-            is_full
-            or isinstance(instruction, vm.Label)
-            or isinstance(function.code[position - 1], _ENDS_BLOCK)
-        ):
+    starts, length = [0], 0
+    for position, (previous, instruction) in enumerate(itertools.pairwise(function.code), 1):
+        length += len(previous.steps) if isinstance(previous, vm.ShapeFunction) else 1
+        if length >= _BLOCK_LENGTH or isinstance(instruction, vm.Label) or isinstance(previous, _ENDS_BLOCK):
             starts.append(position)
+            length = 0
     return starts
 
 

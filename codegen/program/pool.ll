@@ -1,12 +1,14 @@
-; The thread pool and the allocator of a Linux host. pool.py adds @relax and @futex.
+; The thread pool of a Linux host. pool.py joins it with workers.ll, and adds @relax and @futex.
 ;
 ; A parallel region gives each thread a contiguous share of the range, cut into at most 16 units.
 ; A thread claims half of the units that are left in a share: from the front of its own, then from
 ; the back of the others'. The caller works too, and waits only for units that were claimed. So
-; nothing depends on a worker turning up: a late one, or a lost wake-up, costs only parallelism.
+; nothing depends on a worker turning up: a late one costs only parallelism.
+;
+; A region is known by its tag: a serial number << 16 | its number of threads.
 
 %Share = type {
-  i64,        ; 0 claims: threads << 16 | end << 8 | next. The units next..end are unclaimed.
+  i64,        ; 0 claims: tag << 16 | end << 8 | next. The units next..end are unclaimed.
   i32,        ; 1 units that have not finished, plus 256 if the caller sleeps on them
   i32,        ; 2 the largest status
   ptr,        ; 3 task
@@ -24,22 +26,14 @@
 %Pool = type {
   i64,        ; 0 whether a caller holds the pool
   i64,        ; 1 workers started
-  [112 x i8],
+  i32,        ; 2 regions so far
+  [108 x i8],
   [1024 x %Share]
 }
 @pool = internal global %Pool zeroinitializer, align 128
 
-declare i32 @clock_gettime(i32, ptr)
-declare void @free(ptr)
-declare i32 @madvise(ptr, i64, i32)
-declare ptr @malloc(i64)
-declare i32 @posix_memalign(ptr, i64, i64)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_getaffinity_np(i64, i64, ptr)
-declare i32 @pthread_setaffinity_np(i64, i64, ptr)
-declare i64 @pthread_self()
 declare i32 @sched_getcpu()
-declare i32 @sched_yield()
 
 define i32 @tracetune_parallel_for(ptr %context, ptr %task, ptr %closure, i64 %count) nounwind {
 entry:
@@ -62,9 +56,9 @@ lock:
   %held = icmp ne i64 %holder, 0
   br i1 %held, label %alone, label %fork
 fork:
-  call void @deal(ptr %task, ptr %closure, i64 %count, i64 %threads)
+  %tag = call i64 @deal(ptr %task, ptr %closure, i64 %count, i64 %threads)
   call void @start_workers(i64 %threads)
-  call void @take_part(i64 0, i64 %threads)
+  call void @take_part(i64 0, i64 %tag)
   br label %join
 join:
   %index = phi i64 [0, %fork], [%next, %join]
@@ -87,25 +81,34 @@ define void @tracetune_forget_workers() nounwind {
   ret void
 }
 
-define internal void @deal(ptr %task, ptr %closure, i64 %count, i64 %threads) nounwind {
+; Deals from the last share down, so that a thread is woken only once its share is there.
+define internal i64 @deal(ptr %task, ptr %closure, i64 %count, i64 %threads) nounwind {
 entry:
   %cpu = call i32 @sched_getcpu()
   %each = udiv i64 %count, %threads
   %spare = urem i64 %count, %threads
-  %threads.bits = shl i64 %threads, 16
+  %serial.at = getelementptr %Pool, ptr @pool, i64 0, i32 2
+  %previous = load i32, ptr %serial.at
+  %serial = add i32 %previous, 1
+  store i32 %serial, ptr %serial.at
+  %serial.wide = zext i32 %serial to i64
+  %serial.bits = shl i64 %serial.wide, 16
+  %tag = or i64 %serial.bits, %threads
+  %tag.bits = shl i64 %tag, 16
   br label %share
 share:
-  %index = phi i64 [0, %entry], [%next, %share]
-  %first = phi i64 [0, %entry], [%end, %share]
+  %above = phi i64 [%threads, %entry], [%index, %share]
+  %end = phi i64 [%count, %entry], [%first, %share]
+  %index = sub i64 %above, 1
   %longer = icmp ult i64 %index, %spare
   %extra = zext i1 %longer to i64
   %length = add i64 %each, %extra
-  %end = add i64 %first, %length
+  %first = sub i64 %end, %length
   %units = call i64 @llvm.umin.i64(i64 %length, i64 16)
   %unfinished = trunc i64 %units to i32
   %units.bits = shl i64 %units, 8
-  %claims = or i64 %threads.bits, %units.bits
-  %at = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %index
+  %claims = or i64 %tag.bits, %units.bits
+  %at = getelementptr %Pool, ptr @pool, i64 0, i32 4, i64 %index
   %unfinished.at = getelementptr %Share, ptr %at, i64 0, i32 1
   %status.at = getelementptr %Share, ptr %at, i64 0, i32 2
   %task.at = getelementptr %Share, ptr %at, i64 0, i32 3
@@ -121,11 +124,10 @@ share:
   store i64 %first, ptr %first.at
   store i64 %length, ptr %length.at
   store atomic i64 %claims, ptr %at release, align 8
-  %next = add i64 %index, 1
-  %more = icmp ult i64 %next, %threads
+  %more = icmp ne i64 %index, 0
   br i1 %more, label %share, label %done
 done:
-  ret void
+  ret i64 %tag
 }
 
 define internal void @start_workers(i64 %threads) nounwind {
@@ -149,17 +151,20 @@ done:
 }
 
 ; Empties the thread's own share, then the others'. Threads wake each other along a binary tree.
-define internal void @take_part(i64 %thread, i64 %threads) nounwind {
+define internal void @take_part(i64 %thread, i64 %tag) nounwind {
 entry:
+  %threads = and i64 %tag, 65535
   %twice = shl i64 %thread, 1
   %left = add i64 %twice, 1
   %right = add i64 %twice, 2
+  ; Either a worker that is falling asleep sees its share, or its waker sees it asleep.
+  fence seq_cst
   call void @wake(i64 %left, i64 %threads)
   call void @wake(i64 %right, i64 %threads)
   br label %drain
 drain:
   %index = phi i64 [%thread, %entry], [%index, %drain], [%next, %onward]
-  %ran = call i1 @run_some(i64 %index, i64 %thread)
+  %ran = call i1 @run_some(i64 %index, i64 %thread, i64 %tag)
   br i1 %ran, label %drain, label %onward
 onward:
   %following = add i64 %index, 1
@@ -174,23 +179,23 @@ done:
   ret void
 }
 
-; The number of threads in the region if this share has unclaimed units, or else 0.
+; The tag of the region if this share has unclaimed units, or else 0.
 define internal i64 @region_waiting(i64 %index) nounwind {
-  %at = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %index
-  %claims = load atomic i64, ptr %at monotonic, align 8
+  %at = getelementptr %Pool, ptr @pool, i64 0, i32 4, i64 %index
+  %claims = load atomic i64, ptr %at seq_cst, align 8
   %shifted = lshr i64 %claims, 8
   %differ = xor i64 %claims, %shifted
   %left = and i64 %differ, 255
   %none = icmp eq i64 %left, 0
-  %threads = lshr i64 %claims, 16
-  %result = select i1 %none, i64 0, i64 %threads
+  %tag = lshr i64 %claims, 16
+  %result = select i1 %none, i64 0, i64 %tag
   ret i64 %result
 }
 
 ; Claims units of one share and runs them. False if there were none.
-define internal i1 @run_some(i64 %index, i64 %thread) nounwind {
+define internal i1 @run_some(i64 %index, i64 %thread, i64 %tag) nounwind {
 entry:
-  %at = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %index
+  %at = getelementptr %Pool, ptr @pool, i64 0, i32 4, i64 %index
   %own = icmp eq i64 %index, %thread
   br label %look
 look:
@@ -198,11 +203,11 @@ look:
   %next = and i64 %claims, 255
   %shifted = lshr i64 %claims, 8
   %end = and i64 %shifted, 255
-  %threads = lshr i64 %claims, 16
+  %region = lshr i64 %claims, 16
   %left = sub i64 %end, %next
   %some = icmp ne i64 %left, 0
-  ; A straggler from a wider region has no part in this one.
-  %member = icmp ult i64 %thread, %threads
+  ; A straggler from an earlier region has no part in this one.
+  %member = icmp eq i64 %region, %tag
   %open = and i1 %some, %member
   br i1 %open, label %claim, label %none
 none:
@@ -264,8 +269,8 @@ define internal i64 @iteration(ptr %share, i64 %unit) nounwind {
 ; Spins for 300 us, then sleeps: the thread that holds the last units may need this core.
 define internal i32 @await_share(i64 %index) nounwind {
 entry:
-  %unfinished.at = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %index, i32 1
-  %status.at = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %index, i32 2
+  %unfinished.at = getelementptr %Pool, ptr @pool, i64 0, i32 4, i64 %index, i32 1
+  %status.at = getelementptr %Pool, ptr @pool, i64 0, i32 4, i64 %index, i32 2
   %since = alloca i64
   store i64 0, ptr %since
   br label %look
@@ -293,180 +298,4 @@ sleep:
 done:
   %status = load i32, ptr %status.at
   ret i32 %status
-}
-
-; A worker. It spins for 1 ms after its last region, and from 50 us on offers its core to others.
-define internal ptr @work(ptr %argument) nounwind {
-entry:
-  %thread = ptrtoint ptr %argument to i64
-  %cpu.at = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %thread, i32 7
-  %handle.at = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %thread, i32 11
-  %handle = call i64 @pthread_self()
-  store i64 %handle, ptr %handle.at
-  %since = alloca i64
-  br label %idle
-idle:
-  store i64 0, ptr %since
-  br label %look
-look:
-  %spins = phi i64 [1, %idle], [%more.spins, %spin], [%more.spins, %consider], [%more.spins, %yield]
-  %threads = call i64 @region_waiting(i64 %thread)
-  %called = icmp ne i64 %threads, 0
-  br i1 %called, label %run, label %spin
-run:
-  call void @take_part(i64 %thread, i64 %threads)
-  br label %idle
-spin:
-  call void @relax()
-  %more.spins = add i64 %spins, 1
-  %phase = and i64 %spins, 127
-  %due = icmp eq i64 %phase, 0
-  br i1 %due, label %clock, label %look
-clock:
-  %waited = call i64 @nanoseconds_since(ptr %since)
-  %long = icmp ugt i64 %waited, 1000000
-  ; On the caller's core it is only in the way. The next wake-up moves it.
-  %cpu = call i32 @sched_getcpu()
-  %callers = load atomic i32, ptr %cpu.at monotonic, align 4
-  %in.the.way = icmp eq i32 %cpu, %callers
-  %tired = or i1 %long, %in.the.way
-  br i1 %tired, label %rest, label %consider
-consider:
-  %polite = icmp ugt i64 %waited, 50000
-  br i1 %polite, label %yield, label %look
-yield:
-  call i32 @sched_yield()
-  br label %look
-rest:
-  call void @sleep_until_woken(i64 %thread)
-  br label %idle
-}
-
-define internal void @sleep_until_woken(i64 %thread) nounwind {
-entry:
-  %state.at = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %thread, i32 9
-  %steered.at = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %thread, i32 10
-  %affinity = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %thread, i32 13
-  store i32 0, ptr %steered.at
-  store atomic i32 1, ptr %state.at seq_cst, align 4
-  %threads = call i64 @region_waiting(i64 %thread)
-  %called = icmp ne i64 %threads, 0
-  br i1 %called, label %cancel, label %look
-cancel:
-  cmpxchg ptr %state.at, i32 1, i32 0 monotonic monotonic
-  br label %look
-look:
-  %state = load atomic i32, ptr %state.at acquire, align 4
-  %awake = icmp eq i32 %state, 0
-  br i1 %awake, label %woken, label %sleep
-sleep:
-  call void @futex(ptr %state.at, i64 128, i32 %state)  ; FUTEX_WAIT_PRIVATE
-  br label %look
-woken:
-  %steered = load i32, ptr %steered.at
-  %restricted = icmp ne i32 %steered, 0
-  br i1 %restricted, label %restore, label %done
-restore:
-  %handle = call i64 @pthread_self()
-  call i32 @pthread_setaffinity_np(i64 %handle, i64 128, ptr %affinity)
-  br label %done
-done:
-  ret void
-}
-
-; Linux likes to wake a thread on the waker's core, above all in a virtual machine, and there it
-; queues for milliseconds. So that core is taken out of the worker's affinity until it is up.
-define internal void @wake(i64 %thread, i64 %threads) nounwind {
-entry:
-  %elsewhere = alloca [16 x i64]
-  %member = icmp ult i64 %thread, %threads
-  br i1 %member, label %look, label %done
-look:
-  %state.at = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %thread, i32 9
-  %state = load atomic i32, ptr %state.at monotonic, align 4
-  %asleep = icmp eq i32 %state, 1
-  br i1 %asleep, label %claim, label %done
-claim:
-  %outcome = cmpxchg ptr %state.at, i32 1, i32 2 acquire monotonic
-  %won = extractvalue {i32, i1} %outcome, 1
-  br i1 %won, label %inquire, label %done
-inquire:
-  %steered.at = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %thread, i32 10
-  %handle.at = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %thread, i32 11
-  %affinity = getelementptr %Pool, ptr @pool, i64 0, i32 3, i64 %thread, i32 13
-  %handle = load i64, ptr %handle.at
-  %error = call i32 @pthread_getaffinity_np(i64 %handle, i64 128, ptr %affinity)
-  %known = icmp eq i32 %error, 0
-  br i1 %known, label %steer, label %signal
-steer:
-  %cpu = call i32 @sched_getcpu()
-  %position = and i32 %cpu, 1023
-  %byte.index = lshr i32 %position, 3
-  %bit.index = and i32 %position, 7
-  %bit = shl i32 1, %bit.index
-  %bit.byte = trunc i32 %bit to i8
-  %others = xor i8 %bit.byte, -1
-  call void @llvm.memcpy.p0.p0.i64(ptr %elsewhere, ptr %affinity, i64 128, i1 false)
-  %byte.at = getelementptr i8, ptr %elsewhere, i32 %byte.index
-  %byte = load i8, ptr %byte.at
-  %cleared = and i8 %byte, %others
-  store i8 %cleared, ptr %byte.at
-  ; This fails, harmlessly, if the worker may run nowhere else.
-  call i32 @pthread_setaffinity_np(i64 %handle, i64 128, ptr %elsewhere)
-  store i32 1, ptr %steered.at
-  br label %signal
-signal:
-  store atomic i32 0, ptr %state.at release, align 4
-  call void @futex(ptr %state.at, i64 129, i32 1)  ; FUTEX_WAKE_PRIVATE
-  br label %done
-done:
-  ret void
-}
-
-; The first call, which finds 0 in %since, starts the clock.
-define internal i64 @nanoseconds_since(ptr %since) nounwind {
-  %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 1, ptr %time)  ; CLOCK_MONOTONIC
-  %fraction.at = getelementptr i64, ptr %time, i64 1
-  %seconds = load i64, ptr %time
-  %fraction = load i64, ptr %fraction.at
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %fraction
-  %stored = load i64, ptr %since
-  %unset = icmp eq i64 %stored, 0
-  %start = select i1 %unset, i64 %now, i64 %stored
-  store i64 %start, ptr %since
-  %elapsed = sub i64 %now, %start
-  ret i64 %elapsed
-}
-
-; Memory aligned to 8 bytes or more, or null. What is lasting and large goes into huge pages, which
-; spare the TLB and spread evenly over the sets of the L2 cache.
-define ptr @tracetune_allocate(i64 %bytes, i64 %lasting) nounwind {
-entry:
-  %result = alloca ptr
-  %kept = icmp ne i64 %lasting, 0
-  %large = icmp uge i64 %bytes, 262144
-  %huge = and i1 %kept, %large
-  br i1 %huge, label %pages, label %plain
-plain:
-  %memory = call ptr @malloc(i64 %bytes)
-  ret ptr %memory
-pages:
-  %padded = add i64 %bytes, 2097151
-  %rounded = and i64 %padded, -2097152
-  %error = call i32 @posix_memalign(ptr %result, i64 2097152, i64 %rounded)
-  %failed = icmp ne i32 %error, 0
-  br i1 %failed, label %none, label %advise
-advise:
-  %aligned = load ptr, ptr %result
-  call i32 @madvise(ptr %aligned, i64 %rounded, i32 14)  ; MADV_HUGEPAGE
-  ret ptr %aligned
-none:
-  ret ptr null
-}
-
-define void @tracetune_free(ptr %memory) nounwind {
-  call void @free(ptr %memory)
-  ret void
 }

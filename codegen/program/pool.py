@@ -1,4 +1,4 @@
-"""The thread pool's object code. The pool itself is written in pool.ll."""
+"""The object code of the thread pool and the allocator, which are written in the .ll files here."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ define internal void @futex(ptr %word, i64 %operation, i32 %value) nounwind {{
 @functools.cache
 def pool_object(target: Target) -> bytes:
     """Defines `tracetune_parallel_for`, `tracetune_allocate` and `tracetune_free` on Linux's libc."""
-    source = resources.files(__package__).joinpath("pool.ll").read_text()
+    files = resources.files(__package__)
+    source = "".join(files.joinpath(f"{name}.ll").read_text() for name in ("pool", "workers", "allocator"))
     system = _SYSTEM.format(*_ARCHITECTURES[target.architecture])
     return compile_object(f'target triple = "{target.triple}"\n{source}{system}', target)

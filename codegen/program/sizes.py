@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -101,12 +102,19 @@ class Sizes:
                 " parameter or a match_cast, or a scalar's value"
             )
         if isinstance(dim, Compound):
-            return self._fold(dim.op, self.all_of(dim.operands))
-        terms = (self._fold("*", (*self.all_of(atoms), self.of(scale))) for atoms, scale in dim.terms.items())
-        return self._fold("+", tuple(terms))
-
-    def _fold(self, op: str, operands: tuple[vm.Size, ...]) -> vm.Size:
-        return functools.reduce(functools.partial(self.apply, op), operands)
+            return functools.reduce(functools.partial(self.apply, dim.op), self.all_of(dim.operands))
+        # Horner's rule. A product of sums arrives multiplied out, and this finds its factors again.
+        terms, total = dict(dim.terms), self.of(dim.terms.get((), 0))
+        terms.pop((), None)
+        while terms:
+            ((atom, _),) = Counter(atom for atoms in terms for atom in dict.fromkeys(atoms)).most_common(1)
+            cofactor = {}
+            for atoms in [atoms for atoms in terms if atom in atoms]:
+                position = atoms.index(atom)
+                cofactor[atoms[:position] + atoms[position + 1 :]] = terms.pop(atoms)
+            part = self.apply("*", self.of(atom), self.of(symbolic.from_terms(cofactor)))
+            total = self.apply("+", part, total)
+        return total
 
     def _step(self, op: str, left: vm.Size, right: vm.Size) -> vm.Slot:
         slot = vm.Slot(next(self.slots))

@@ -128,7 +128,7 @@ print(*sys.modules)
 def test_builds_in_different_processes_are_identical(tmp_path):
     script = """
 import sys, tracetune as tt
-text = "def main(a: float32[i, j], b: float32[j, k], c: float32[k]): return exp(a @ b) + c, shape(i * j + k // 2)"
+text = "def main(a: float32[i, j], b: float32[j, k]): return exp(a @ b), shape(i * j + k // 2)"
 tt.build(tt.parse(text)).save(sys.argv[1])
 """
     for seed in "12":

@@ -41,6 +41,13 @@ def test_calls_by_position_and_name(build):
         model.function("other")
 
 
+def test_calls_that_repeat_or_change_their_shapes(build):
+    model = build("def main(a, b): return a, b")
+    values = [X, X + 1, X.astype(np.int32), X.reshape(3, 4), Y, (X, Y), (X,), np.float32(2)]
+    for a, b in np.random.default_rng(0).integers(len(values), size=(300, 2)):
+        np.testing.assert_equal(model(values[a], values[b]), (values[a], values[b]))
+
+
 def test_an_input_may_be_called_self(build):
     assert build("def main(self: float32[3]): return self")(self=Y).tolist() == Y.tolist()
 

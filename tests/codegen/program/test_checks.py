@@ -9,7 +9,7 @@ from tracetune.ir.graph import nodes
 from tracetune.ir.graph.builder import Builder
 from tracetune.ir.graph.types import ScalarType, ShapeType, TensorType
 from tracetune.ir.ops.elementwise import negative
-from tracetune.ir.symbolic import Symbol, maximum, minimum
+from tracetune.ir.symbolic import Symbol, maximum, minimum, product, total
 from tracetune.runtime.registry import register_function
 from tracetune.runtime.values import Shape
 
@@ -195,6 +195,14 @@ def test_shape_functions_follow_pythons_arithmetic(build):
     for first, second in np.random.default_rng(0).integers([-50, 1], 50, (200, 2)).tolist():
         assert model(first, [second]) == formulas(first, second, min, max)
     assert model(9, [0])[:2] == (9, 0)
+
+
+def test_a_product_of_sums_takes_few_steps(build):
+    symbols = [Symbol(f"s{n}") for n in range(15)]
+    count = product(total(symbols[n : n + 3]) for n in range(0, 15, 3))
+    model = build(module_of([nodes.Var("s", ShapeType(symbols))], nodes.Shape((count,))))
+    assert model(np.arange(15)) == (np.arange(15).reshape(5, 3).sum(1).prod(),)
+    assert model.artifact.program.functions[0].heap < 50
 
 
 def test_a_static_function_has_no_heap(build):

@@ -233,5 +233,5 @@ def test_a_registered_function_may_call_the_model_or_raise(build):
     register_function("test.again", lambda x: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model(X)
-    with pytest.raises(UsageError, match="'test.absent', which needs register_function"):
+    with pytest.raises(UsageError, match=r"'test\.absent', which needs register_function"):
         build("def main(): return extern('test.absent')")()

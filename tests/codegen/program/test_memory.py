@@ -87,7 +87,12 @@ def test_a_long_program_is_compiled_in_short_pieces():
 
 @pytest.mark.parametrize("target", ["x86-64", "aarch64"])
 def test_a_compiled_program_needs_no_library(target):
-    script = "def main(x: int8[n], c: Object):\n if c:\n  return (x + x) * x, shape(n // 3)\n return x, shape_of(c)"
+    script = """
+def main(x: int8[n], c: Object):
+    if c:
+        return (x + x) * x, shape(n // 3)
+    return x, shape_of(c)
+"""
     artifact = artifact_of(script, target=target)
     for code in (artifact.boxes, artifact.objects[-1]):
         sections = binding.ObjectFileRef.from_data(code).sections()

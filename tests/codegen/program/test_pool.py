@@ -104,9 +104,10 @@ def test_a_thread_starts_with_its_own_share_in_ascending_order():
 
 
 def test_sleeping_workers_are_woken_and_get_their_affinity_back():
-    for _ in range(2):
+    for pause in np.random.default_rng(0).uniform(0, 0.002, 100):
         assert threads_meet(7)
-        time.sleep(0.05)
+        time.sleep(pause)
+    time.sleep(0.2)
     for task in os.listdir("/proc/self/task"):
         assert os.sched_getaffinity(int(task)) == os.sched_getaffinity(0)
 
