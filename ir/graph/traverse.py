@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,7 @@ from tracetune.ir.graph.nodes import (
     Var,
 )
 from tracetune.ir.graph.operands import bodies, is_atom, operands, used_variables, walk, with_operands
-from tracetune.ir.graph.types import Type
+from tracetune.ir.graph.types import FunctionType, Type
 from tracetune.ir.symbolic import Dim, Symbol, SymInt
 
 
@@ -89,7 +89,7 @@ class Mutator:
         return value
 
     def module(self, module: Module) -> Module:
-        return replace(module, functions={name: self.function(f) for name, f in module.functions.items()})
+        return with_functions(module, {name: self.function(f) for name, f in module.functions.items()})
 
     def function(self, function: Function) -> Function:
         params = tuple(self._retyped(param, self.type(param.type)) for param in function.params)
@@ -187,3 +187,26 @@ class Mutator:
             case KernelCall():
                 value = replace(value, sizes=resize(value.sizes))
         return replace(value, type=self.type(value.type)) if "type" in value.__dataclass_fields__ else value
+
+
+def with_functions(module: Module, functions: Mapping[str, Function]) -> Module:
+    """`module` with new versions of its functions. If a description changed, callers are inferred again."""
+    old = module.functions
+    # A change reaches one more caller in each round.
+    for _ in functions:
+        changed = {name: f.type for name, f in functions.items() if f.type != old[name].type}
+        if not changed:
+            break
+        old, functions = functions, {name: _Relinker(changed).function(f) for name, f in functions.items()}
+    return replace(module, functions=functions)
+
+
+class _Relinker(Mutator):
+    def __init__(self, types: Mapping[str, Type]) -> None:
+        super().__init__()
+        self._types = types
+
+    def value(self, value: Value) -> Value:
+        if isinstance(value, GlobalRef) and isinstance(type := self._types.get(value.name), FunctionType):
+            return GlobalRef(value.name, type)
+        return super().value(value)

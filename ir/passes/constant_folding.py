@@ -12,11 +12,14 @@ from tracetune.ir import symbolic
 from tracetune.ir.graph import relations
 from tracetune.ir.graph.nodes import (
     Binding,
+    Body,
     Constant,
     Function,
+    If,
     KernelCall,
     MatchCast,
     Module,
+    Scalar,
     Shape,
     ShapeOf,
     Tuple,
@@ -56,6 +59,26 @@ class _Folder(Mutator):
         super().__init__()
         self._evaluate = evaluate
         self._source_elements: dict[Constant, int] = {}
+
+    def binding(self, binding: Binding) -> None:
+        branch = self._certain_branch(binding.value) if isinstance(binding.value, If) else None
+        if branch is None:
+            super().binding(binding)
+            return
+        for block in branch.blocks:
+            self.block(block)
+        self.replaced[binding.var] = self.value(branch.result)
+
+    def _certain_branch(self, conditional: If) -> Body | None:
+        """The branch that a constant condition takes, unless it would bring symbols into the outer scope."""
+        match self.value(conditional.condition):
+            case Constant(data) if data.size == 1:
+                branch = conditional.then if data.item() else conditional.otherwise
+            case Scalar(int() | float() as number):
+                branch = conditional.then if number else conditional.otherwise
+            case _:
+                return None
+        return None if any(isinstance(binding.value, MatchCast) for binding in branch.bindings) else branch
 
     def rebind(self, binding: Binding, value: Value) -> None:
         if isinstance(value, Constant):

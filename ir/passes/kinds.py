@@ -14,6 +14,7 @@ from typing import Any, Protocol, overload
 from tracetune.base.errors import IRError
 from tracetune.ir.graph import relations
 from tracetune.ir.graph.nodes import Binding, Block, Body, Function, If, MatchCast, Module, Value
+from tracetune.ir.graph.traverse import with_functions
 from tracetune.ir.passes.context import PassContext
 from tracetune.ir.symbolic import Symbol
 
@@ -98,7 +99,7 @@ def _on_functions(work: Callable[[Function, Module], Function], name: str, modul
         key: _expect(Function, work(function, module), name) if is_optimizable(function) else function
         for key, function in module.functions.items()
     }
-    return replace(module, functions=functions)
+    return with_functions(module, functions)
 
 
 def _on_blocks(work: Callable[[Block, Module], Block], name: str, module: Module) -> Module:

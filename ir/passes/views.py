@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracetune.ir import symbolic
-from tracetune.ir.graph.nodes import Function, KernelCall, Module, Value, Var, View
-from tracetune.ir.graph.operands import use_counts
+from tracetune.ir.graph.nodes import Block, Function, KernelCall, Module, Value, Var, View
+from tracetune.ir.graph.operands import operands, use_counts
 from tracetune.ir.graph.traverse import Mutator
 from tracetune.ir.graph.types import TensorType
 from tracetune.ir.loop.kernel import Stage
 from tracetune.ir.ops.markers import stops_lifting
 from tracetune.ir.passes.dead_code import live_part
-from tracetune.ir.passes.kernels.access import copied_load, is_affine, with_stages
-from tracetune.ir.passes.kernels.calls import in_callers_sizes
+from tracetune.ir.passes.kernels.access import copied_load, is_affine
+from tracetune.ir.passes.kernels.calls import call_with_stages, in_callers_sizes
 from tracetune.ir.passes.kernels.flat_order import flat_source
 from tracetune.ir.passes.kinds import function_pass
 from tracetune.ir.symbolic import Axis
@@ -62,34 +62,54 @@ class _Absorber(Mutator):
     def __init__(self, function: Function) -> None:
         super().__init__()
         self._uses = use_counts(function)
+        self._read_once: set[Value] = set()
+
+    def block(self, block: Block) -> None:
+        own = block.bindings if block.dataflow else ()
+        self._read_once = {binding.var for binding in own if self._uses[binding.var] == 1}
+        super().block(block)
+        self._read_once = set()
 
     def rewrite(self, value: Value, var: Var) -> Value:
-        if not (isinstance(value, View) and isinstance(value.source, Var) and self._uses[value.source] == 1):
+        if not self._read_once.intersection(operands(value)):
             return value
-        call = self.builder.lookup(value.source)
-        if not isinstance(call, KernelCall) or stops_lifting(call) or value.type.shape is None:
+        view = as_view(value) if isinstance(value, KernelCall) else value
+        if not (isinstance(view, View) and view.source in self._read_once):
             return value
-        if len(call.kernel.stages) > 1 or not copied_load(call.kernel.stages[0]):
+        producer = self.builder.lookup(view.source)
+        if not isinstance(producer, KernelCall):
             return value
-        kernel = in_callers_sizes(call)
-        (stage,), (old,) = kernel.stages, kernel.outputs
-        assert isinstance(stage, Stage)
-        output = replace(old, shape=value.type.shape)
-        axes = tuple(Axis(f"i{n}", extent) for n, extent in enumerate(output.shape))
-        place = symbolic.unflatten(symbolic.flat_index(axes, output.shape), old.shape)
-        stage = stage.inline_into(Stage(stage.name, (output,), axes, (old[place],)))
-        if not all(map(is_affine, stage.loads[0].indices)):
-            return value
-        args = dict(zip(kernel.inputs, call.args, strict=True))
-        kernel = with_stages(replace(kernel, outputs=(output,)), [stage])
-        return KernelCall(kernel, tuple(args[x] for x in kernel.inputs), kernel.symbols, value.type)
+        if view is value:
+            return _copy_in_shape(producer, view.type) or value
+        # Kernels see flat memory, so the producer can write the block's output itself.
+        return replace(producer, type=view.type)
+
+
+def _copy_in_shape(call: KernelCall, type: TensorType) -> KernelCall | None:
+    """A copying call with loops over the dimensions of `type`, if its indices then stay affine."""
+    first, *others = call.kernel.stages
+    if others or not copied_load(first) or stops_lifting(call) or type.shape is None:
+        return None
+    kernel = in_callers_sizes(call)
+    (stage,), (old,) = kernel.stages, kernel.outputs
+    assert isinstance(stage, Stage)
+    output = replace(old, shape=type.shape)
+    axes = tuple(Axis(f"i{n}", extent) for n, extent in enumerate(output.shape))
+    place = symbolic.unflatten(symbolic.flat_index(axes, output.shape), old.shape)
+    stage = stage.inline_into(Stage(stage.name, (output,), axes, (old[place],)))
+    if not all(map(is_affine, stage.loads[0].indices)):
+        return None
+    return call_with_stages(
+        KernelCall(replace(kernel, outputs=(output,)), call.args, kernel.symbols, type), [stage]
+    )
 
 
 @function_pass(level=1)
 def absorb_views(function: Function, module: Module) -> Function:
-    """A slice or permutation whose result is only split into more dimensions yields that shape itself.
+    """Has a kernel yield its result in the shape that its only reader, a reshape, gives it.
 
-    With no view in between, it can then fuse with its readers.
+    A slice or permutation can then fuse across a view that splits dimensions, and a block's output
+    needs no copy.
     """
     function = _Absorber(function).function(function)
     return replace(function, body=live_part(function.body))

@@ -77,7 +77,7 @@ def test_mistakes_are_refused_as_they_are_made():
     assert not builder.function(effect).pure
 
 
-def test_a_mutator_infers_again_and_keeps_attributes():
+def test_a_mutator_infers_again_through_calls_and_keeps_attributes():
     class Widen(Mutator):
         def rewrite(self, value, var):
             return cast(value, dtype="float64") if isinstance(value, OpCall) and value.op is relu else value
@@ -85,10 +85,16 @@ def test_a_mutator_infers_again_and_keeps_attributes():
     module = Widen().module(
         parse("""
 attrs(author="me")
+def inner(x: float32[n, 4]):
+    return relu(x)
+
+def outer(x: float32[n, 4]):
+    return inner(x)
+
 @attrs(note=1)
 def main(x: float32[n, 4], c: bool):
     kept = -x
-    pair = (relu(kept), x)
+    pair = (outer(kept), x)
     if c:
         y = -pair[0]
     else:

@@ -5,7 +5,7 @@ import pytest
 from lowered import bound, kernels, lower, normal, run
 
 from tracetune.base.errors import InputError, IRError
-from tracetune.ir.graph.nodes import Constant, ExternCall, MatchCast, OpCall
+from tracetune.ir.graph.nodes import Constant, ExternCall, If, MatchCast, OpCall
 from tracetune.ir.graph.structural import structural_equal
 from tracetune.ir.graph.traverse import kernel_calls
 from tracetune.ir.loop.evaluate import evaluate
@@ -185,3 +185,17 @@ def test_a_function_that_is_not_optimised_is_still_legalised():
 def test_a_module_without_main_is_refused():
     with pytest.raises(IRError, match="function main"):
         lower("def other(x: float32[4]):\n    return x")
+
+
+def test_a_conditional_on_a_constant_becomes_its_branch():
+    module = lower("""
+def main(x: float32[n]):
+    if const(2) * 2 > 3:
+        with dataflow():
+            y = -x
+    else:
+        y = exp(x)
+    return y * y
+""")
+    assert not bound(module, If) and "exp" not in show(module)
+    np.testing.assert_array_equal(run(module, normal(3)), normal(3) ** 2)

@@ -127,3 +127,12 @@ def main(x: float32[n, 24]):
     x = normal(5, 24)
     assert len(kernels(module)) == 1
     np.testing.assert_array_equal(run(module, x), -x[:, 6:18].reshape(5, 3, 4).transpose(1, 0, 2))
+
+
+def test_a_reshaped_output_is_written_in_place():
+    module = lower(
+        "def main(x: float32[n, 6]):\n with dataflow():\n  y = reshape(-x, shape=(2, n * 3))\n return y"
+    )
+    (only,) = kernels(module)
+    assert not bound(module, View) and only.outputs[0].rank == 1
+    np.testing.assert_array_equal(run(module, normal(4, 6)), -normal(4, 6).reshape(2, 12))
