@@ -276,7 +276,7 @@ class _Lowering:
                 axis.extent if symbolic.symbols_of(axis.extent).isdisjoint(counted) else nominal
                 for axis, nominal in counted.items()
             ]
-            step = symbolic.ceil_div(length, symbolic.product(trips))
+            step = symbolic.ceil_div(length, symbolic.maximum(symbolic.product(trips), 1))
             lines = min(-(-step // CACHE_LINE), MAX_FETCHES) if isinstance(step, int) else 1
             offset = start + symbolic.flat_index(counted, trips) * step
             yield from (Fetch(prefetch.buffer, offset + line * CACHE_LINE) for line in range(lines))

@@ -13,9 +13,11 @@ from tracetune.base.dtypes import DType
 from tracetune.ir.loop.expr import Expr, apply, bitcast, const
 
 _EXP = (1.0, 1.0, 0.49999994, 0.166665211, 0.041668389, 0.00836871006, 0.00138146128)
-_ERF = (
-    (1.12837911, 0.190407291, 0.0527488366, 0.00376565382, 0.000284883805, 2.05008405e-06),
-    (1.0, 0.502076805, 0.114109457, 0.0149692902, 0.00116254494, 3.80917372e-05),
+# erf(x) / x in x², up to 1; and from there the fourth root of 1 - erf(x), in x - 1.
+_ERF_NEAR = (1.12837911, -0.37612325, 0.112801805, -0.0267113186, 0.00491755875, -0.0005631448)
+_ERF_FAR = (
+    *(0.629769564, -0.415489584, 0.00438301731, 0.050508257),
+    *(-0.00300734024, -0.00638424931, 0.00191403052, -0.000171281819),
 )
 _TANH = (
     (1.0, 0.13380371, 0.00349481124, 2.05962751e-05, 1.33368507e-08),
@@ -40,18 +42,24 @@ def _exp(x: Expr) -> Expr:
     return apply("select", vanishes, 0.0, _polynomial(reduced, _EXP) * first * second)
 
 
-def _saturating(fit: tuple[Sequence[float], Sequence[float]], limit: float) -> Callable[[Expr], Expr]:
-    """An odd function `x * p(x²) / q(x²)` that is 1 in float32 from `limit` on."""
+def _erf(x: Expr) -> Expr:
+    # One minus a small number is rounded well, which GELU's negative tail depends on.
+    size = apply("abs", x)
+    root = _polynomial(size - 1.0, _ERF_FAR)
+    square = root * root
+    near = size * _polynomial(size * size, _ERF_NEAR)
+    far = apply("select", size > 3.92, 1.0, 1.0 - square * square)
+    return _with_sign_of(x, apply("select", size < 1.0, near, far))
 
-    def function(x: Expr) -> Expr:
-        square = x * x
-        ratio = x * _polynomial(square, fit[0]) / _polynomial(square, fit[1])
-        signed_one = bitcast(bitcast(x, DType.UINT32) & 0x80000000 | 0x3F800000, DType.FLOAT32)
-        return apply(
-            "select", square > limit * limit, signed_one, apply("max", apply("min", ratio, 1.0), -1.0)
-        )
 
-    return function
+def _tanh(x: Expr) -> Expr:
+    size = apply("abs", x)
+    ratio = size * _polynomial(x * x, _TANH[0]) / _polynomial(x * x, _TANH[1])
+    return _with_sign_of(x, apply("select", size > 9.01, 1.0, apply("min", ratio, 1.0)))
+
+
+def _with_sign_of(x: Expr, size: Expr) -> Expr:
+    return bitcast(bitcast(x, DType.UINT32) & 0x80000000 | bitcast(size, DType.UINT32), DType.FLOAT32)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -61,8 +69,4 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
-EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
-    "exp": _exp,
-    "erf": _saturating(_ERF, 3.92),
-    "tanh": _saturating(_TANH, 9.01),
-}
+EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {"exp": _exp, "erf": _erf, "tanh": _tanh}

@@ -89,7 +89,7 @@ class _Model:
 
     def facts(self, block: Block) -> Profile:
         assert isinstance(block.stage, Stage)
-        return profile(block.stage, self.schedule.target.lanes(block.stage.outputs[0].dtype))
+        return profile(block.stage, self.schedule.target)
 
     def levels(self, block: Block) -> list[Level]:
         """The whole kernel, then each loop around the block's expression."""
@@ -126,10 +126,8 @@ class _Model:
             dims = list(next(a for a in self.facts(source).reads if a.buffer in block.stage.outputs).dims)
         levels = []
         for loop, trips, count, cover in self.levels(source):
-            needed = [
-                min(e, 1 + sum([s * (cover[a] - 1) for a, s in terms]))
-                for terms, e in zip(dims, extents, strict=False)
-            ]
+            sizes = [1 + sum([step * (cover[axis] - 1) for axis, step in terms]) for terms in dims]
+            needed = map(min, sizes, extents)
             levels.append(Level(loop, trips, count, [*needed, *extents[len(dims) :]]))
             if loop is block.site:
                 break
@@ -137,11 +135,11 @@ class _Model:
 
     def cost(self, block: Block) -> BlockCost:
         facts, levels = self.facts(block), self.levels(block)
-        in_tile = set(block.loops[block.tile_start(self.sites) :])
+        in_tile = block.loops[block.tile_start(self.sites) :]
         outer = [level for level in levels if level.loop not in in_tile]
-        lanes = self.schedule.target.lanes(block.stage.outputs[0].dtype)
+        lanes = facts.lanes
         cover = outer[-1].cover
-        vector = rows_axis = None
+        vector = rows_axis = unrolled_axis = None
         width = rows = unroll = 1.0
         for loop in in_tile:
             if loop.kind is LoopKind.VECTORIZED:
@@ -151,14 +149,19 @@ class _Model:
                 axis = loop.steps[-1][0]
                 copies = min(loop.factor or math.inf, cover[axis])
                 unroll, rows = (unroll * copies, rows) if loop.reduces else (unroll, rows * copies)
-                rows_axis = rows_axis if loop.reduces else max(axis, rows_axis or 0)
+                rows_axis, unrolled_axis = (rows_axis, axis) if loop.reduces else (axis, unrolled_axis)
         across = vector is not None and vector >= facts.spatial
         steps = math.prod(cover[facts.spatial :]) / (block.intrinsic.group if block.intrinsic else 1)
         steps = math.ceil(steps / width) if across else steps
         loads = [self._load_cost(block, access, vector, rows_axis) for access in facts.reads]
         store = self._load_cost(block, facts.write, vector, None)[1] or 1
         operations = facts.operations * (5 if block.intrinsic and len(block.intrinsic.code) > 4 else 1)
-        registers = self.schedule.target.vector_registers
+        # Where a window slides along the rows, its unrolled steps share loads, which then stay in registers.
+        sliding = unroll > 1 and any(
+            len(terms) > 1 and {rows_axis, unrolled_axis} <= dict(terms).keys()
+            for access in facts.reads
+            for terms in access.dims
+        )
 
         def tile_cycles(rows: float, vectors: float) -> float:
             results = rows * vectors
@@ -166,7 +169,8 @@ class _Model:
                 sum([(rows if by_row else 1) * (vectors * price or 1) for by_row, price in loads]) / _PORTS
             )
             step = max(operations * results / _PORTS, fetching, _LATENCY * facts.reduces) + 0.15 * fetching
-            step += max(0, results + min(rows, vectors) + 1 - registers) if facts.reduces else 0
+            live = results + (rows + vectors if sliding else min(rows, vectors) + 1)
+            step += max(0, live - facts.registers) * facts.reduces
             ending = rows * _ACROSS_LANES if across else results * store
             return steps * (step + 0.4 / unroll) + ending + (_TILE_ENTRY if facts.reduces else 1)
 
@@ -179,6 +183,10 @@ class _Model:
         accesses = [*facts.reads, facts.write]
         sizes = [[a.elements(level.cover) * a.buffer.dtype.bytes for a in accesses] for level in outer]
         footprints = [sum(row) for row in sizes]
+        for number, access in enumerate(facts.reads if facts.is_contraction else ()):
+            if access.buffer not in self.producers and not access.buffer.constant:
+                for depth, level in enumerate(outer):
+                    footprints[depth] += sizes[depth][number] * (access.crowding(level.cover) - 1)
         target = self.schedule.target
         return BlockCost(
             facts, outer, footprints, rows, math.ceil(width / lanes), unroll, steps, across, bool(block.prefetches),
@@ -243,8 +251,12 @@ class _Model:
 def _stride(access: Access, layout: Layout | None, axis: int) -> int | None:
     if layout is None:
         return access.strides[axis]
-    innermost = layout.blocks[-1][0] if layout.blocks else layout.order[-1]
-    return dict(access.dims[innermost]).get(axis)
+    stride = 1
+    for dim, size in (*reversed(layout.blocks), (layout.order[-1], 0)):
+        if step := dict(access.dims[dim]).get(axis):
+            return stride * step
+        stride *= size
+    return None
 
 
 def _mix(levels: list[Level], axis: int | None, size: float) -> list[tuple[float, float]]:

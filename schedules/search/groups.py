@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from dataclasses import dataclass, field
 
 from tracetune.ir.loop.kernel import Stage
-from tracetune.schedules.search.profile import Profile
+from tracetune.schedules.search.profile import Profile, profile
 from tracetune.schedules.state import ScheduleState
 
 _HEAVY_SHARE = 1 / 8
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     """A root stage and the stages that only it needs, all by their position in the kernel.
 
@@ -21,47 +21,54 @@ class Group:
     """
 
     root: int
-    shared: dict[int, dict[int, int]]
+    main: int
+    facts: dict[int, Profile] = field(default_factory=dict)
+    shared: dict[int, dict[int, int]] = field(default_factory=dict)
     tile_axes: list[int] = field(default_factory=list)
-    main: int = 0
+
+    @functools.cached_property
+    def work(self) -> float:
+        return sum(stage.work for stage in self.facts.values())
 
     def follows_tiles(self, stage: int) -> bool:
-        return all(axis in self.shared[stage] for axis in self.tile_axes)
+        return self.shared[stage].keys() >= set(self.tile_axes)
 
 
-def find_groups(schedule: ScheduleState, profiles: Sequence[Profile | None]) -> list[Group]:
+def find_groups(schedule: ScheduleState) -> list[Group]:
     groups: dict[int, Group] = {}
     for position, block in reversed(list(enumerate(schedule.blocks))):
-        if (own := profiles[position]) is None:
+        if not isinstance(block.stage, Stage):
             continue
         consumers = [schedule.blocks.index(consumer) for consumer in schedule.consumers(block)]
-        homes = [groups.get(consumer) for consumer in consumers]
-        home = homes[0] if homes else None
-        if home is None or schedule.writes_output(block) or any(other is not home for other in homes):
-            groups[position] = Group(position, {position: {axis: axis for axis in range(own.spatial)}})
-            continue
-        assert isinstance(block.stage, Stage)
-        mappings = [
-            {
-                root: access.bare.index(axis)
-                for root, axis in home.shared[consumer].items()
-                if axis in access.bare
+        home, *others = [groups.get(consumer) for consumer in consumers] or [None]
+        if home is None or schedule.writes_output(block) or any(other is not home for other in others):
+            home = Group(position, position)
+            home.shared[position] = {axis: axis for axis in range(len(block.stage.axes))}
+        else:
+            first, *rest = (
+                {
+                    root: read.bare.index(axis)
+                    for root, axis in home.shared[reader].items()
+                    if axis in read.bare
+                }
+                for reader in consumers
+                for read in home.facts[reader].reads
+                if read.buffer in block.stage.outputs
+            )
+            home.shared[position] = {
+                a: b for a, b in first.items() if all(other.get(a) == b for other in rest)
             }
-            for consumer in consumers
-            for access in _profile(profiles, consumer).reads
-            if access.buffer in block.stage.outputs
-        ]
-        home.shared[position] = {a: b for a, b in mappings[0].items() if all(m.get(a) == b for m in mappings)}
+        home.facts[position] = profile(block.stage, schedule.target)
         groups[position] = home
-    roots = [group for position, group in groups.items() if group.root == position]
+    roots = list(dict.fromkeys(groups.values()))
     for group in roots:
-        _choose_tile_axes(group, profiles)
+        _choose_tile_axes(group)
     return roots
 
 
-def _choose_tile_axes(group: Group, profiles: Sequence[Profile | None]) -> None:
-    stages = {position: _profile(profiles, position) for position in group.shared}
-    reductions = [position for position, stage in stages.items() if stage.reduces]
+def _choose_tile_axes(group: Group) -> None:
+    stages = group.facts
+    reductions = [position for position, stage in stages.items() if stage.reduces and group.shared[position]]
     reductions.sort(key=lambda position: (not stages[position].is_contraction, -stages[position].work))
     group.main = reductions[0] if reductions else group.root
     group.tile_axes = sorted(group.shared[group.main])
@@ -69,11 +76,3 @@ def _choose_tile_axes(group: Group, profiles: Sequence[Profile | None]) -> None:
         kept = [axis for axis in group.tile_axes if axis in group.shared[position]]
         if kept and stages[position].work >= stages[group.main].work * _HEAVY_SHARE:
             group.tile_axes = kept
-    if not group.tile_axes:
-        group.main, group.tile_axes = group.root, sorted(group.shared[group.root])
-
-
-def _profile(profiles: Sequence[Profile | None], position: int) -> Profile:
-    found = profiles[position]
-    assert found is not None
-    return found

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tracetune.base.target import Target
 from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
 from tracetune.ir.loop.expr import Apply, Buffer, Expr, Load
@@ -15,12 +16,13 @@ from tracetune.ir.symbolic import Axis
 from tracetune.schedules.primitives.padding import product_factors
 
 # Vector instructions for one operation, where that is not about one.
-_INSTRUCTIONS = {"exp": 20, "erf": 24, "tanh": 22, "div": 8, "sqrt": 10, "floordiv": 40, "mod": 40, "rem": 40}
+_INSTRUCTIONS = {"exp": 14, "erf": 20, "tanh": 18, "div": 8, "sqrt": 10, "floordiv": 40, "mod": 40, "rem": 40}
 _LIBRARY_CALL = 400
+_LINE, _PAGE = 64, 4096
 _NATIVE_FUNCTIONS = {"floor", "ceil", "round"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Access:
     """Axes are given by their position among the stage's spatial and then reduction axes.
 
@@ -44,18 +46,36 @@ class Access:
             count *= size
         return count
 
+    def crowding(self, cover: Sequence[float]) -> float:
+        """How much more of a cache they claim than their size, when far-apart rows fall into few of its sets."""
+        run, stride = 1.0, 1
+        for terms, extent in self._inside_out:
+            size = 1 + sum([step * (cover[axis] - 1) for axis, step in terms])
+            if size > 1 and run < stride:
+                itemsize = self.buffer.dtype.bytes
+                return max(1, math.gcd(stride * itemsize, _PAGE) / max(run * itemsize, _LINE))
+            run, stride = run * min(size, extent), stride * extent
+        return 1
+
+    @functools.cached_property
+    def _inside_out(self) -> list[tuple[tuple[tuple[int, int], ...], int]]:
+        extents = [symbolic.evaluate(extent, {}) for extent in self.buffer.shape]
+        return list(zip(self.dims, extents, strict=True))[::-1]
+
     @functools.cached_property
     def _distinct_dims(self) -> tuple[tuple[tuple[int, int], ...], ...]:
         # The two halves of a blocked dimension name the same axis.
         return tuple(dict.fromkeys(terms for terms in self.dims if terms))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Profile:
     """`operations` counts vector instructions for one point of the domain."""
 
     extents: tuple[int, ...]
     spatial: int
+    lanes: int
+    registers: int
     reduces: bool
     is_contraction: bool
     operations: float
@@ -70,7 +90,8 @@ class Profile:
 
 
 @functools.lru_cache(maxsize=4096)
-def profile(stage: Stage, lanes: int) -> Profile:
+def profile(stage: Stage, target: Target) -> Profile:
+    lanes = target.lanes(stage.outputs[0].dtype)
     axes = stage.axes + stage.reduce_axes
     loads = {(load.buffer, load.indices): load for load in stage.loads}.values()
     summed = stage.reducer is not None and stage.reducer.name == "sum"
@@ -79,6 +100,8 @@ def profile(stage: Stage, lanes: int) -> Profile:
     return Profile(
         tuple(max(symbolic.evaluate(axis.extent, {}), 1) for axis in axes),
         len(stage.axes),
+        lanes,
+        target.registers(stage.outputs[0].dtype),
         stage.reducer is not None,
         is_contraction,
         1 if is_contraction else sum(map(_instructions, expr.walk(*roots))),

@@ -58,11 +58,15 @@ def nearest(options: Sequence[Any], wanted: Any) -> Any:
     return max((option for option in options if numeric and option < wanted), default=options[0])
 
 
+def keep_default(name: str, options: Sequence[Any], default: Any) -> Any:
+    return nearest(options, default)
+
+
 @functools.lru_cache(maxsize=1024)
 def forms(stage: Stage, target: Target) -> tuple[Form, ...]:
     """The sensible ways to vectorise a stage, the most promising first."""
-    lanes = target.lanes(stage.outputs[0].dtype)
-    facts = profile(stage, lanes)
+    facts = profile(stage, target)
+    lanes = facts.lanes
     axes = [axis for axis, extent in enumerate(facts.extents) if extent > 1] or list(
         range(len(facts.extents))
     )[-1:]
@@ -122,8 +126,8 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
     """None for a stage without axes."""
     if not (choices := forms(stage, target)):
         return None
-    lanes = target.lanes(stage.outputs[0].dtype)
-    facts = profile(stage, lanes)
+    facts = profile(stage, target)
+    lanes = facts.lanes
     form = choices[ask("form", range(len(choices)), 0)]
     most_vectors = max(-(-facts.extents[choice.vector] // lanes) for choice in choices)
     needed = -(-facts.extents[form.vector] // lanes)
@@ -136,9 +140,9 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
     # Leave registers for one row of each operand, and for what widening needs.
     spare = 1 if form.intrinsic is None or len(form.intrinsic.code) < 4 else 4
     along_reduction = form.vector >= facts.spatial
-    wide = (4 if target.vector_registers > 16 else 2) if facts.is_contraction or along_reduction else 2
+    wide = (4 if facts.registers > 16 else 2) if facts.is_contraction or along_reduction else 2
     vectors = min(ask("vectors", _up_to(VECTORS, most_vectors), wide), needed)
-    fitting = max(1, (target.vector_registers - vectors * (1 + (spare > 1)) - spare) // vectors)
+    fitting = max(1, (facts.registers - vectors * (1 + (spare > 1)) - spare) // vectors)
     tile = RegisterTile(form, vectors * lanes)
     if rows_axes := max(len(choice.rows) for choice in choices):
         which = ask("rows_axis", range(rows_axes), 0)
@@ -150,7 +154,11 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
             tile.rows = min(rows, fitting, facts.extents[tile.rows_axis])
     if terms := facts.extents[facts.spatial :]:
         window = terms[-1] if terms[-1] <= 7 else 1
-        tile.unroll = ask("unroll", _up_to(sorted({1, 2, 4, window}), terms[-1]), window)
+        tile.unroll = ask(
+            "unroll",
+            _up_to(tuple(sorted({1, 2, 4, window})), terms[-1]),
+            1 if facts.is_contraction and form.packable else window,
+        )
         if facts.is_contraction and max(terms) >= 2 * _SHORTEST_REDUCTION_BLOCK:
             counts = _up_to((1, 2, 3, 4, 6, 8, 12, 16, 24, 32), max(terms) // _SHORTEST_REDUCTION_BLOCK)
             tile.reduction_blocks = ask("reduction_blocks", counts, 1)
@@ -159,7 +167,8 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
     return tile
 
 
-def _up_to(options: Sequence[int], needed: int) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=1024)
+def _up_to(options: tuple[int, ...], needed: int) -> tuple[int, ...]:
     """The options below `needed`, and the first that reaches it."""
     return tuple(options[: 1 + sum(option < needed for option in options)])
 

@@ -1,0 +1,104 @@
+"""The rule that lays out a reduction's operands and result to suit its register tile."""
+
+from __future__ import annotations
+
+from tracetune.schedules.primitives.padding import is_einsum
+from tracetune.schedules.schedule import Schedule
+from tracetune.schedules.search.members import LEVELS, TASK, Member
+from tracetune.schedules.search.profile import Access, Profile
+from tracetune.schedules.search.registers import Ask, Form, RegisterTile, choose_tile, forms, keep_default
+
+_QUAD = 4  # rows that the generator transposes in registers
+
+
+def arrange_data(
+    sch: Schedule, member: Member, facts: Profile, group: list[Member], ask: Ask
+) -> Member | None:
+    """Adds the copies that this takes to `group`. Returns the one that now writes the output, if any."""
+    block, stage, tile = member.block, member.stage, member.tile
+    assert tile is not None
+    form, every_form = tile.form, forms(stage, sch.target)
+    packing = "none"
+    if any(other.packable for other in every_form):
+        packing = ask("pack", ("none", *LEVELS), "task" if every_form[0].strided else "none")
+    amounts = _padding(facts, form)
+    may_pad = is_einsum(stage) and any(any(_padding(facts, other)) for other in every_form)
+    if not (may_pad and ask("pad", (False, True), bool(form.group_axis and amounts[form.group_axis]))):
+        amounts = [0] * len(amounts)
+    weights = [access.buffer for access in facts.reads if access.buffer.constant]
+    if facts.is_contraction and weights and ask("prefetch", (False, True), True):
+        member.prefetched = weights
+
+    for access in facts.reads:
+        packs = access in form.packable and (packing != "none" or access in form.strided)
+        grows = any(amounts) and any(axis is not None and amounts[axis] for axis in access.bare)
+        if packs or grows or _needs_grouping(access, form):
+            level = LEVELS.index(packing) if packs and packing != "none" else TASK
+            _store_operand(sch, member, access, group, level, packs, grows)
+
+    transposed = form.vector < facts.spatial and facts.write.strides[form.vector] != 1
+    needs_copy = (transposed or any(amounts[: facts.spatial])) and sch.writes_output(block)
+    copy = Member(sch.cache_write(block), None) if needs_copy else None
+    if any(amounts):
+        sch.pad_einsum(block, amounts)
+    if transposed:
+        others = (axis for axis in range(facts.spatial) if axis != form.vector)
+        sch.transform_layout(block, (*others, form.vector))
+    if copy is not None:
+        copy.tile = choose_tile(copy.stage, sch.target, keep_default)
+    return copy
+
+
+def follow_layouts(sch: Schedule, tile: RegisterTile, facts: Profile) -> None:
+    """Has an elementwise block read a result that was stored transposed a few rows at a time."""
+    for access in facts.reads if sch.layouts and tile.rows_axis is None else ():
+        layout = sch.layouts.get(access.buffer)
+        axis = access.bare[layout.order[-1]] if layout and not layout.blocks else None
+        if axis is not None and axis != tile.form.vector:
+            tile.rows_axis, tile.rows = axis, _QUAD
+
+
+def _padding(facts: Profile, form: Form) -> list[int]:
+    """What each axis lacks to fill the intrinsic."""
+    sizes = (
+        {form.vector: form.intrinsic.lanes, form.group_axis: form.intrinsic.group} if form.intrinsic else {}
+    )
+    return [-extent % sizes.get(axis, 1) for axis, extent in enumerate(facts.extents)]
+
+
+def _needs_grouping(access: Access, form: Form) -> bool:
+    """Whether the terms that a dot-product intrinsic takes at once lie apart."""
+    return (
+        form.group_axis is not None
+        and form.group_axis in access.bare
+        and access.strides[form.group_axis] != 1
+    )
+
+
+def _store_operand(
+    sch: Schedule, member: Member, access: Access, group: list[Member], level: int, packs: bool, grows: bool
+) -> None:
+    """Lays out a copy of the operand, or the operand itself if an elementwise block makes it for this alone."""
+    assert member.tile is not None
+    form, width = member.tile.form, member.tile.width
+    source = next((other for other in group if access.buffer in other.block.stage.outputs), None)
+    if grows or packs or not source or source.stage.reducer or sch.consumers(source.block) != [member.block]:
+        source = Member(sch.cache_read(member.block, member.stage.reads.index(access.buffer)), None, level)
+        source.tile = choose_tile(source.stage, sch.target, keep_default)
+        group.append(source)
+    order = list(range(access.buffer.rank))
+    blocks = []
+    vector_dim, rows_dim = order[-1], None
+    if packs:
+        order.remove(vector_dim := access.bare.index(form.vector))
+        order.insert(max(0, len(order) - 1), vector_dim)
+        blocks.append((vector_dim, width))
+        rows_dim = None if vector_dim == access.buffer.rank - 1 else access.buffer.rank - 1
+    if form.intrinsic and form.group_axis is not None and form.group_axis in access.bare:
+        grouped_dim = access.bare.index(form.group_axis)
+        if grouped_dim != vector_dim:
+            blocks.append((rows_dim := grouped_dim, form.intrinsic.group))
+    if blocks:
+        sch.transform_layout(source.block, order, blocks)
+        lanes = width if packs or source.tile is None else source.tile.width
+        source.tile = RegisterTile(Form(vector_dim, ()), lanes, rows_dim, 1 if rows_dim is None else _QUAD)
