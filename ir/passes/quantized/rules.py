@@ -1,0 +1,203 @@
+"""For operators on dequantised tensors, the same result as dequantised integers.
+
+A rule takes a call and what is known of each operand, and returns None where it does not apply.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from tracetune.base.dtypes import DType
+from tracetune.ir import symbolic
+from tracetune.ir.graph.nodes import Constant, OpCall, Value
+from tracetune.ir.graph.operator import Operator
+from tracetune.ir.ops import (
+    activation,
+    contraction,
+    convolution,
+    elementwise,
+    indexing,
+    manipulation,
+    pooling,
+    reduction,
+    zero_points,
+)
+from tracetune.ir.ops.reduction import Rows
+from tracetune.ir.ops.sizes import axes_in
+from tracetune.ir.ops.window import Window
+from tracetune.ir.ops.zero_points import shape_of
+from tracetune.ir.passes.quantized.tensors import Array, Quantized
+
+Operands: TypeAlias = Sequence[Quantized | None]
+Rule: TypeAlias = Callable[[OpCall, Operands], Quantized | None]
+
+RULES: dict[Operator, Rule] = {}
+# The operators that want an activation on the left and an int8 weight on the right.
+PRODUCTS = (contraction.matmul, convolution.conv)
+
+
+def _rule(*operators: Operator) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(operators, rule))
+        return rule
+
+    return register
+
+
+def _overflows(bound: Array | int) -> bool:
+    return bool(np.any(bound > DType.INT32.limits[1]))
+
+
+@_rule(contraction.matmul)
+def _matmul(call: OpCall, operands: Operands) -> Quantized | None:
+    a, b = operands
+    if not (a and b) or a.is_sum or b.is_sum or min(len(shape_of(x.values)) for x in (a, b)) < 2:
+        return None
+    if not (a.is_constant_along(-1) and b.is_constant_along(-2)):
+        return None
+    if _overflows(bound := b.bound_of_products(-2)):
+        return None
+    total = zero_points.matmul(a.values, b.values, Constant(a.zero), Constant(b.zero))
+    return Quantized.sum(total, a.scale * b.scale, bound)
+
+
+@_rule(convolution.conv)
+def _conv(call: OpCall, operands: Operands) -> Quantized | None:
+    x, weight = operands
+    if not (x and weight and x.is_per_tensor) or x.is_sum or weight.is_sum:
+        return None
+    window = range(1, len(shape_of(weight.values)))
+    if not weight.is_constant_along(*window) or _overflows(bound := weight.bound_of_products(*window)):
+        return None
+    total = zero_points.conv(x.values, weight.values, Constant(x.zero), Constant(weight.zero), **call.attrs)
+    per_filter = (-1, *[1] * (len(window) - 1))
+    return Quantized.sum(total, np.reshape(x.scale * weight.scale, per_filter), np.reshape(bound, per_filter))
+
+
+@_rule(elementwise.add)
+def _add_bias(call: OpCall, operands: Operands) -> Quantized | None:
+    """Quantisers give a bias the scale of the sum that it is added to."""
+    a, b = operands
+    if not (a and b and a.is_sum and b.is_sum and np.allclose(a.scale, b.scale, rtol=1e-6, atol=0)):
+        return None
+    total, bias = (b, a) if isinstance(a.values, Constant) else (a, b)
+    if not isinstance(bias.values, Constant):
+        return None
+    addend = bias.values.data.astype(np.int64) - bias.zero
+    if _overflows(bound := total.bound + np.abs(addend)):
+        return _add_halves(total, addend, np.asarray(bound > DType.INT32.limits[1]))
+    match total.steps():
+        case OpCall(elementwise.subtract, (product, correction)):
+            # The bias joins the correction for the zero point, and both fold to one constant.
+            values = elementwise.subtract(product, elementwise.subtract(correction, bias.steps()))
+        case steps:
+            values = elementwise.add(steps, bias.steps())
+    return Quantized.sum(values, total.scale, bound)
+
+
+def _add_halves(total: Quantized, addend: Array, is_halved: Array) -> Quantized | None:
+    """A channel whose weights are next to nothing gets a bias that nearly fills 32 bits.
+
+    Its sums stay above 2**30, so the bit that halving loses lies far below float32's precision.
+    """
+    if np.any(is_halved & (total.bound >= 2**29)) or _overflows(np.abs(addend) - 1):
+        return None
+    shift = is_halved.astype(np.int32)
+    halves = elementwise.shift_right(total.steps(), Constant(shift))
+    values = elementwise.add(halves, Constant((addend >> shift).astype(np.int32)))
+    return Quantized.sum(values, total.scale * 2**shift)
+
+
+@_rule(manipulation.transpose)
+def _transpose(call: OpCall, operands: Operands) -> Quantized | None:
+    if not (x := operands[0]):
+        return None
+    order = axes_in(call.attrs["perm"], len(shape_of(call)))
+    scale, zero = (np.ascontiguousarray(p.transpose(order)) if p.ndim else p for p in (x.scale, x.zero))
+    if isinstance(x.values, Constant):
+        return Quantized(Constant(x.values.data.transpose(order).copy(), x.values.name), scale, zero)
+    return Quantized(call.op(x.values, **call.attrs), scale, zero)
+
+
+@_rule(manipulation.reshape)
+def _reshape(call: OpCall, operands: Operands) -> Quantized | None:
+    if not (x := operands[0]):
+        return None
+    old, new = shape_of(x.values), shape_of(call)
+    if not x.is_per_tensor and [n for n in old if n != 1] != [n for n in new if n != 1]:
+        return None
+
+    def moved(parameter: Array) -> Array:
+        kept = (own for own, size in zip(parameter.shape, old, strict=True) if size != 1)
+        return parameter.reshape([1 if size == 1 else next(kept) for size in new])
+
+    scale, zero = (moved(p) if p.ndim else p for p in (x.scale, x.zero))
+    if isinstance(x.values, Constant) and not symbolic.symbols_of(*new):
+        sizes = [symbolic.evaluate(size, {}) for size in new]
+        return Quantized(Constant(x.values.data.reshape(sizes), x.values.name), scale, zero)
+    return Quantized(call.op(x.values, **call.attrs), scale, zero)
+
+
+@_rule(manipulation.strided_slice, indexing.gather, pooling.max_pool)
+def _select(call: OpCall, operands: Operands) -> Quantized | None:
+    x = operands[0]
+    if not (x and x.is_per_tensor) or x.is_sum:
+        return None
+    return replace(x, values=call.op(x.values, *call.args[1:], **call.attrs))
+
+
+@_rule(manipulation.pad)
+def _pad(call: OpCall, operands: Operands) -> Quantized | None:
+    x, fill = operands[0], call.args[1:]
+    if not (x and x.is_per_tensor) or x.is_sum:
+        return None
+    if not all(isinstance(value, Constant) and not value.data.any() for value in fill):
+        return None
+    return replace(x, values=call.op(x.values, Constant(x.zero), **call.attrs))
+
+
+@_rule(manipulation.concat)
+def _concat(call: OpCall, operands: Operands) -> Quantized | None:
+    first = operands[0]
+    if not (first and first.is_per_tensor) or first.is_sum:
+        return None
+    parts: list[Value] = [x.values for x in operands if x and x.has_parameters(first.scale, first.zero)]
+    return replace(first, values=call.op(*parts, **call.attrs)) if len(parts) == len(operands) else None
+
+
+@_rule(activation.relu)
+def _relu(call: OpCall, operands: Operands) -> Quantized | None:
+    x = operands[0]
+    return replace(x, values=elementwise.maximum(x.values, Constant(x.zero))) if x else None
+
+
+@_rule(pooling.average_pool)
+def _average_pool(call: OpCall, operands: Operands) -> Quantized | None:
+    """A depthwise convolution with ones, where every window counts the same number of elements."""
+    x, geometry = operands[0], dict(call.attrs)
+    if not (x and x.is_per_tensor) or x.is_sum or geometry.pop("ceil_mode", False):
+        return None
+    counts_padding, shape = geometry.pop("count_padding", False), shape_of(x.values)
+    window = Window.over(shape, **geometry)
+    if not counts_padding and any(slide.padded_size != slide.size for slide in window.slides):
+        return None
+    if symbolic.symbols_of(shape[1], *geometry.pop("kernel")):
+        return None
+    ones = np.ones([symbolic.evaluate(size, {}) for size in (shape[1], 1, *window.kernel)], np.int8)
+    total = zero_points.conv(x.values, Constant(ones), Constant(x.zero), None, groups=len(ones), **geometry)
+    return None if _overflows(255 * ones[0].size) else Quantized.sum(total, x.scale / ones[0].size)
+
+
+@_rule(reduction.reduce_mean)
+def _mean(call: OpCall, operands: Operands) -> Quantized | None:
+    x = operands[0]
+    if not (x and x.is_per_tensor) or x.is_sum:
+        return None
+    count = Rows.of(shape_of(x.values), call.attrs.get("axes")).length
+    if not isinstance(count, int) or count == 0 or _overflows(255 * count):
+        return None
+    return Quantized.sum(reduction.reduce_sum(x.steps(), **call.attrs), x.scale / np.float32(count))
