@@ -101,6 +101,10 @@ class Target:
         """How many vectors of `dtype` fit in registers."""
         return _SCALAR_VECTORS if self.is_scalar(dtype) else self.vector_registers
 
+    def transposed_rows(self, dtype: DType) -> int:
+        """How many vectors it is best to read at once, when their lanes lie far apart."""
+        return self.lanes(dtype) if self.is_hexagon else 4
+
     def is_scalar(self, dtype: DType) -> bool:
         """Whether the vector unit lacks the type. A "vector" of it is a few scalar registers."""
         return self.is_hexagon and (dtype.is_float or dtype.bytes > 4)
