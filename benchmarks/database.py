@@ -20,29 +20,40 @@ KERNELS_OF_A_MODEL = 50
 
 def run(folder: Path, count: int) -> None:
     model, path = operators.dense(64, 256, 256, folder).path, folder / "large.db"
+    fill(model, path, count)
+    markdown.print_headings(
+        f"A SQLite database of {count:,} trials of {WORKLOADS:,} workloads", ["what", "time"]
+    )
+    for what, seconds in measure(model, path):
+        markdown.print_row([what, cost(seconds)])
+    print(f"\nThe file takes {path.stat().st_size / 1e6:,.0f} MB.")
+
+
+def fill(model: Path, path: Path, count: int) -> None:
     command("tune", model, "--db", path, "--trials", 20)
     with tt.Database(path) as db:
-        (record,) = db.best(operator="matmul")
-        real = [trial for trial in db.trials(record.workload, record.target) if trial.features]
+        heaviest = db.best()[0]
+        real = [trial for trial in db.trials(heaviest.workload, heaviest.target) if trial.features]
         for number in range(WORKLOADS):
             db.record(*_like(real, number, count // WORKLOADS))
-        keys = [_key(number) for number in range(KERNELS_OF_A_MODEL)]
 
-        markdown.print_headings(
-            f"A SQLite database of {count:,} trials of {WORKLOADS:,} workloads", ["what", "time"]
+
+def measure(model: Path, path: Path) -> Iterator[tuple[str, float]]:
+    for name in ("best", "workloads", "sessions", "failures"):
+        seconds = min(command("db", name, "--db", path)[1] for _ in range(2))
+        yield f"`tracetune db {name} --json`, start-up included", seconds
+    with tt.Database(path) as db:
+        keys = [_key(number) for number in range(KERNELS_OF_A_MODEL)]
+        yield (
+            f"the three best records of each of a build's {len(keys)} kernels",
+            median_seconds(lambda: db.best_by_kernel(keys, 3)),
         )
-        for name in ("best", "workloads", "sessions", "failures"):
-            seconds = min(command("db", name, "--db", path)[1] for _ in range(3))
-            markdown.print_row([f"`tracetune db {name} --json`, start-up included", cost(seconds)])
-        seconds = median_seconds(lambda: db.best_by_kernel(keys))
-        markdown.print_row([f"the look-ups of a build with {len(keys)} kernels", cost(seconds)])
         start = time.time()
-        command("tune", model, "--db", path, "--trials", 5, "--seed", 1)
-        first = min(t.created for t in db.trials(record.workload, record.target) if t.created > start)
-        markdown.print_row(
-            ["`tracetune tune`, from its start to its first recorded trial", cost(first - start)]
-        )
-    print(f"\nThe file takes {path.stat().st_size / 1e6:,.0f} MB.")
+        result, _ = command("tune", model, "--db", path, "--trials", 1)
+        (session,) = db.sessions(session=result["session_id"])
+        trials = db.trials(db.uses(session.id)[0].workload, session.target)
+        first = min(trial.created for trial in trials if trial.session_id == session.id)
+        yield "`tracetune tune`, from its start to its first recorded trial", first - start
 
 
 def _key(number: int) -> str:

@@ -22,7 +22,7 @@ def training_sample(connection: sa.Connection, target: TargetRecord, width: int,
         trials.c.cost > 0, trials.c.verdict.is_(None), sa.func.length(trials.c.features) == 4 * width
     )
     found: list[sa.Row] = []
-    for ids in rows.batches(connection.scalars(drawn).all() if comparable else [], min(limit, 5000)):
+    for ids in rows.batches(connection.scalars(drawn) if comparable else [], min(limit, 5000)):
         batch = connection.execute(query.where(trials.c.id.in_(ids)).order_by(trials.c.uid))
         found += (row for row in batch if row.target_id in comparable)
         if len(found) >= limit:

@@ -148,12 +148,11 @@ trials = sa.Table(
     sa.Index("ix_trials_session", "session_id", "failure"),
 )
 
-# The few trials that decide a standing. Queries must spell the condition as the index does.
+# The few trials that decide a standing. SQLite picks the index only for a query with its condition and order.
 DECISIVE = sa.text("(verdict IS NOT NULL OR is_default)")
 sa.Index(
     "ix_trials_decisive",
-    trials.c.workload_id,
-    trials.c.target_id,
+    *trials.c["workload_id", "target_id", "created", "uid"],
     sqlite_where=DECISIVE,
     postgresql_where=DECISIVE,
 )

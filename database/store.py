@@ -54,6 +54,8 @@ class Store:
         """Lets SQLite's readers work beside a writer. It changes the file, so that must be ours."""
         if self.path:
             with self._connection("write to") as connection:
+                # A trial takes about 2 KB, which would leave a page of the usual size half empty.
+                _retry_while_busy(connection, "PRAGMA page_size = 8192")
                 _retry_while_busy(connection, "PRAGMA journal_mode = WAL")
 
     def compact(self) -> None:

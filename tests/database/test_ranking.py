@@ -4,6 +4,9 @@ import pytest
 from records import CPU, DENSE, DSP, SOFTMAX, random_trials, standings, trial
 
 from tracetune.base.errors import UsageError
+from tracetune.database import ranking
+from tracetune.database.database import Database
+from tracetune.database.store import Store
 
 
 def names(db, top=10):
@@ -52,6 +55,19 @@ def test_costs_of_an_older_generator_rank_last(db):
 def test_a_senseless_cost_is_refused(cost):
     with pytest.raises(UsageError, match="cost"):
         trial("a", cost)
+
+
+def test_ranking_does_not_read_every_trial(tmp_path):
+    def steps_to_rank(count):
+        with Database(tmp_path / f"{count}.db", create=True) as db:
+            db.record(*(trial(str(n), 1.0 + n, is_default=n == 9) for n in range(count)))
+        steps = []
+        with Store(db.path, create=False).reading() as connection:
+            connection.connection.set_progress_handler(lambda: steps.append(1), 1)
+            ranking.rank(connection, (1, 1), top=3)
+        return len(steps)
+
+    assert steps_to_rank(2000) == steps_to_rank(20)
 
 
 def ranked_by_brute_force(trials):

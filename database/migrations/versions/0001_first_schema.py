@@ -116,7 +116,7 @@ def upgrade() -> None:
     op.create_index(
         "ix_trials_decisive",
         "trials",
-        ["workload_id", "target_id"],
+        ["workload_id", "target_id", "created", "uid"],
         unique=False,
         sqlite_where=sa.text("(verdict IS NOT NULL OR is_default)"),
         postgresql_where=sa.text("(verdict IS NOT NULL OR is_default)"),

@@ -1,0 +1,54 @@
+"""The public names. `__init__.py` reads this list, and imports each name when it is first used."""
+
+from . import onnx_backend as onnx_backend
+from .base.errors import ArtifactError as ArtifactError
+from .base.errors import DatabaseError as DatabaseError
+from .base.errors import Error as Error
+from .base.errors import InputError as InputError
+from .base.errors import IRError as IRError
+from .base.errors import ModelError as ModelError
+from .base.errors import ScheduleError as ScheduleError
+from .base.errors import UsageError as UsageError
+from .base.target import Target as Target
+from .building import ApplyDatabase as ApplyDatabase
+from .building import build as build
+from .building import coverage as coverage
+from .building import report_of as report_of
+from .database.database import Database as Database
+from .dump import dumping as dumping
+from .frontends.onnx.importer import from_onnx as from_onnx
+from .inspection import RecordView as RecordView
+from .ir.graph.structural import assert_structural_equal as assert_structural_equal
+from .ir.graph.structural import first_difference as first_difference
+from .ir.graph.structural import structural_equal as structural_equal
+from .ir.graph.structural import structural_hash as structural_hash
+from .ir.graph.wellformed import check_well_formed as check_well_formed
+from .ir.passes.layouts.inference import infer_layouts as infer_layouts
+from .ir.passes.names import Names as Names
+from .ir.passes.names import annotate as annotate
+from .ir.passes.names import assign_names as assign_names
+from .ir.patterns.matching import Composite as Composite
+from .ir.patterns.matching import find_matches as find_matches
+from .ir.patterns.partition import partition as partition
+from .ir.script.files import load_script as load_script
+from .ir.script.files import save_script as save_script
+from .ir.script.parser import ScriptError as ScriptError
+from .ir.script.parser import parse as parse
+from .ir.script.parser import parse_kernel as parse_kernel
+from .ir.script.printer import show as show
+from .offloading import register_implementation as register_implementation
+from .runners.cpu import CpuRunner as CpuRunner
+from .runtime.model import Model as Model
+from .runtime.model import load as load
+from .runtime.registry import register_function as register_function
+from .runtime.values import Shape as Shape
+from .schedules.intrinsics import register_intrinsic as register_intrinsic
+from .schedules.schedule import Schedule as Schedule
+from .schedules.trace import Trace as Trace
+from .tuner.operators import einsum as einsum
+from .tuning import TuneKernels as TuneKernels
+from .tuning import record_schedule as record_schedule
+from .tuning import tasks as tasks
+from .tuning import tune as tune
+
+__version__: str
