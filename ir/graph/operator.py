@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracetune.base.dtypes import DType
 from tracetune.base.errors import IRError
-from tracetune.ir.graph import relations
 from tracetune.ir.graph.infer import result_type
 from tracetune.ir.graph.nodes import KernelCall, OpCall, Value
-from tracetune.ir.graph.types import ObjectType, TensorType, TupleType, Type
+from tracetune.ir.graph.types import TensorType, Type
+from tracetune.ir.graph.unknowns import infer_by_example
 from tracetune.ir.loop.define import define
 from tracetune.ir.loop.expr import Buffer
 from tracetune.ir.loop.kernel import Kernel
-from tracetune.ir.symbolic import Symbol
 
 if TYPE_CHECKING:
     from tracetune.ir.graph.builder import Builder
@@ -27,9 +24,6 @@ if TYPE_CHECKING:
 Definition = Callable[..., Buffer | Sequence[Buffer]]
 
 OPERATORS: dict[str, Operator] = {}
-
-_EXAMPLE_DTYPES = (DType.FLOAT32, DType.FLOAT64, DType.INT64, DType.UINT8, DType.INT8, DType.BOOL)
-_MAX_EXAMPLE_RANK = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,51 +92,3 @@ def exact_key(value: Any) -> Hashable:
     if not isinstance(value, Hashable):
         raise IRError(f"an attribute cannot be a {type(value).__name__}; use a tuple")
     return type(value), repr(value) if isinstance(value, (float, np.floating)) else value
-
-
-def infer_by_example(infer: Callable[[tuple[Type, ...]], Type], types: tuple[Type, ...]) -> Type:
-    """Extends a rule for fully described tensors to operands of unknown dtype, rank or sizes.
-
-    The rule is tried on examples of what is unknown, and the result is what they all agree on.
-    """
-    tensors = {
-        position: type if isinstance(type, TensorType) else TensorType()
-        for position, type in enumerate(types)
-        if isinstance(type, ObjectType) or (isinstance(type, TensorType) and None in (type.shape, type.dtype))
-    }
-    if not tensors:
-        return infer(types)
-    untyped = [position for position, tensor in tensors.items() if tensor.dtype is None]
-    unranked = [position for position, tensor in tensors.items() if tensor.rank is None]
-    known_dtypes = [type.dtype for type in types if isinstance(type, TensorType) and type.dtype]
-    results: list[Type] = []
-    refusals: list[IRError] = []
-    for dtypes in _examples(untyped, list(dict.fromkeys([*known_dtypes, *_EXAMPLE_DTYPES]))):
-        for ranks in _examples(unranked, range(_MAX_EXAMPLE_RANK + 1)):
-            example, fresh = list(types), set[Symbol]()
-            for position, tensor in tensors.items():
-                sizes = tuple(Symbol("unknown") for _ in range(tensor.rank or ranks.get(position, 0)))
-                fresh.update(sizes)
-                shape = sizes if tensor.shape is None else tensor.shape
-                example[position] = TensorType(shape, dtypes.get(position, tensor.dtype))
-            try:
-                results.append(relations.erase(infer(tuple(example)), fresh))
-                break
-            except IRError as error:
-                refusals.append(error)
-    if not results and not unranked:
-        raise refusals[0]
-    joined = functools.reduce(relations.join, results) if results else ObjectType()
-    return _without_rank(joined) if unranked else joined
-
-
-def _examples(positions: list[int], options: Sequence[Any]) -> Iterator[dict[int, Any]]:
-    """Options for each position. Past the third, positions go together, which bounds the work."""
-    for chosen in itertools.product(options, repeat=min(len(positions), 3)):
-        yield {position: chosen[min(n, 2)] for n, position in enumerate(positions)}
-
-
-def _without_rank(type: Type) -> Type:
-    if isinstance(type, TupleType):
-        return TupleType(tuple(map(_without_rank, type.fields)))
-    return TensorType(dtype=type.dtype) if isinstance(type, TensorType) else type

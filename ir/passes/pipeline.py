@@ -14,32 +14,45 @@ from tracetune.ir.passes.constant_folding import Evaluator, fold_constants
 from tracetune.ir.passes.dead_code import remove_dead_code
 from tracetune.ir.passes.fusion.merge import fuse
 from tracetune.ir.passes.kinds import Sequence
+from tracetune.ir.passes.layouts.channels_last import channels_last
 from tracetune.ir.passes.legalization import legalize
+from tracetune.ir.passes.names import assign_names
+from tracetune.ir.passes.offload import offload_graph_patterns, offload_loop_patterns
+from tracetune.ir.passes.quantized.fusion import fuse_quantized
 from tracetune.ir.passes.siblings import merge_sibling_layers
 from tracetune.ir.passes.views import absorb_views, reshape_as_view
 from tracetune.ir.passes.weight_lifting import lift_weights
 from tracetune.ir.passes.weight_packing import pack_weights
+from tracetune.ir.patterns.partition import inline_composites
 
 
 def lowering(target: Target, evaluate: Evaluator = evaluate_in_numpy) -> Sequence:
     return Sequence(
         [
             lift_lambdas,
+            inline_composites,
+            offload_graph_patterns,
+            assign_names,
             share_common_subexpressions,
+            fuse_quantized(target),
             merge_sibling_layers,
+            channels_last,
             legalize,
             fold_constants(evaluate),
             remove_dead_code,
             reshape_as_view,
             absorb_views,
+            offload_loop_patterns,
             fuse,
             reshape_as_view,  # Permutations may have cancelled.
+            offload_loop_patterns,  # Fused kernels may match now.
             canonicalize_kernels,
             pack_weights(target),
             share_common_subexpressions,  # A shared weight is packed once.
             fold_constants(evaluate),
             remove_dead_code,
             lift_weights,
+            assign_names,
         ],
         "lowering",
     )

@@ -10,6 +10,7 @@ import heapq
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tracetune.base.dtypes import DType
 from tracetune.ir import symbolic
 from tracetune.ir.graph.nodes import Binding, Block, KernelCall, Value
 from tracetune.ir.graph.operands import used_variables
@@ -39,6 +40,10 @@ class _Node:
     @property
     def is_light(self) -> bool:
         return self.traits.kind in (Kind.ELEMENTWISE, Kind.INJECTIVE)
+
+    @property
+    def yields_bytes(self) -> bool:
+        return self.call.kernel.outputs[0].dtype in (DType.INT8, DType.UINT8)
 
     def shape_of(self, buffer: Buffer) -> tuple[Dim, ...]:
         sizes = dict(zip(self.call.kernel.symbols, self.call.sizes, strict=True))
@@ -127,7 +132,9 @@ def _grow_epilogue(anchor: _Node) -> None:
         if reader.shape != anchor.shape or any(reader.traits.carried[n] != in_place for n in positions):
             break
         members.append(reader)
-        kept = kept if pending else len(members)
+        # Bytes are the cheapest thing to store, and a later kernel can widen them as it reads.
+        widens = members[kept - 1].yields_bytes and not reader.yields_bytes and not reader.escapes
+        kept = kept if pending or widens else len(members)
     if kept > 1 and not choose("fuse.epilogues", (True, False)):
         kept = 1
     group = _Group(members[kept - 1], has_weight_contraction=True)

@@ -197,3 +197,10 @@ def test_a_sum_of_powers_is_inverted_only_below_its_own_maximum():
     for source, divides in [("x", False), ("z", True)]:
         (kernel,) = kernels(lowered("x: float32[n, 4], z: float32[n, 4]", lines[0].format(source), lines[1]))
         assert ("div" in operations(kernel)[-1]) == divides
+
+
+def test_an_epilogue_stops_at_bytes_that_a_later_kernel_can_widen():
+    widened = "h = cast(cast(x @ Wq, dtype=int8), dtype=float32)"
+    first, _ = kernels(lowered("x: float32[n, 16]", widened, "y = softmax(h)"))
+    assert first.outputs[0].dtype == "int8"
+    assert len(kernels(lowered("x: float32[n, 16]", widened, "y = h"))) == 1
