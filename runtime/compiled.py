@@ -6,7 +6,7 @@ import ctypes
 from typing import Any
 
 from tracetune.runtime import native
-from tracetune.runtime.artifact import Artifact
+from tracetune.runtime.artifact import Artifact, require_runs_here
 from tracetune.runtime.boxes import Counter, Loan, Reader
 from tracetune.runtime.failures import Status, failure
 from tracetune.runtime.instructions import CallExtern
@@ -37,6 +37,7 @@ class _Seat:
 
 class CompiledMachine(Machine):
     def __init__(self, artifact: Artifact, threads: int) -> None:
+        require_runs_here(artifact.target)
         super().__init__(artifact, threads)
         self._library = native.Library([artifact.boxes, *artifact.objects], [RUN, RESUME])
         pointer, status = ctypes.c_void_p, ctypes.c_int32
@@ -63,10 +64,11 @@ class CompiledMachine(Machine):
         return result
 
     def _finish(self, seat: _Seat, status: Status) -> None:
-        program, context, loans = self.artifact.program, seat.context, seat.extern_results
+        context, loans = seat.context, seat.extern_results
         loans_in_use = 0
         while status:
             if status is not Status.PAUSED:
+                program = self.artifact.program
                 number, position = divmod(context.position, 1 << 32)
                 function = program.functions[number]
                 instruction = function.code[position]

@@ -57,5 +57,7 @@ def mismatch(check: vm.Require, actual: object, expected: object) -> str:
             return DTYPES_BY_CODE[number]
         return "another object" if number == Kind.OBJECT else f"a {Kind(number).name.lower()}"
 
+    if check.shown == "kind" and check.relation == "<=":
+        return f"{check.subject}: expected a tensor or a scalar, got {show(actual)}"
     bound = {"==": "", "<=": "at most ", ">=": "at least "}[check.relation]
     return f"{check.subject}: expected {bound}{show(expected)}, got {show(actual)}"

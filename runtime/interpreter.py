@@ -14,7 +14,7 @@ import numpy as np
 from tracetune.base.dtypes import DType
 from tracetune.runtime import instructions as vm
 from tracetune.runtime import native
-from tracetune.runtime.artifact import Artifact
+from tracetune.runtime.artifact import Artifact, require_runs_here
 from tracetune.runtime.boxes import Word
 from tracetune.runtime.failures import MAX_BYTES, MAX_DEPTH, Status, failure
 from tracetune.runtime.machine import Machine
@@ -74,6 +74,7 @@ class _Frame:
 
 class Interpreter(Machine):
     def __init__(self, artifact: Artifact, threads: int) -> None:
+        require_runs_here(artifact.target)
         super().__init__(artifact, threads)
         self.program = artifact.program
         symbols = [kernel.symbol for kernel in self.program.kernels]

@@ -6,13 +6,12 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from tracetune.runtime.arguments import convert, in_order
-from tracetune.runtime.artifact import Artifact, require_runs_here
+from tracetune.runtime.artifact import Artifact
 from tracetune.runtime.values import Closure
 
 
 class Machine(ABC):
     def __init__(self, artifact: Artifact, threads: int) -> None:
-        require_runs_here(artifact.target)
         self.artifact = artifact
         self.threads = threads
 

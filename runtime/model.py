@@ -15,6 +15,7 @@ from tracetune.runtime.arguments import convert, in_order
 from tracetune.runtime.artifact import Artifact, Mode, read_artifact, require_runs_here, write_artifacts
 from tracetune.runtime.compiled import CompiledMachine
 from tracetune.runtime.interpreter import CallEvent, Hook, Interpreter
+from tracetune.runtime.machine import Machine
 from tracetune.runtime.program import Signature, disassemble
 from tracetune.runtime.values import Description
 
@@ -37,16 +38,20 @@ class Timing:
 class Model:
     """Call it with inputs by position or by name. It may be called from many threads at once.
 
-    A model for another CPU can be inspected and saved, and refuses to be called.
+    A model for another CPU can be inspected and saved, and is called only through a given `machine`.
     """
 
-    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+    def __init__(
+        self, artifact: Artifact, threads: int | None = None, machine: Machine | None = None
+    ) -> None:
         self.artifact = artifact
         self.threads = thread_count(threads)
         self._numbers = {signature.name: number for number, signature in enumerate(artifact.signatures)}
         self._signature = artifact.signatures[self._numbers["main"]]
         self._run: Run
-        if not artifact.target.runs_here:
+        if machine:
+            self._run = machine.run
+        elif not artifact.target.runs_here:
             self._run = lambda *_: require_runs_here(artifact.target)
         elif artifact.mode == "compiled":
             self._run = CompiledMachine(artifact, self.threads).run

@@ -18,7 +18,8 @@ from tracetune.base.errors import ArtifactError
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 
-ALIGNMENT = 64
+# The widest vector of any target, and a pair of cache lines on the others.
+ALIGNMENT = 128
 _HUGE_PAGE = 2 << 20
 
 _library_numbers = itertools.count()

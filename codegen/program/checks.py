@@ -51,15 +51,20 @@ class Checker:
         return refined
 
     def elements(self, value: Known, count: Dim, dtype: DType | None, subject: str) -> Known:
-        """Checks for a tensor of any shape with `count` elements. A scalar counts as one element."""
-        if isinstance(value.type, ScalarType):
-            self._sizes.require(1, "==", count, f"{subject}, number of elements")
-            return self.match(value, ScalarType(dtype), subject)
+        """Checks for a tensor of any shape with `count` elements."""
         value = self.match(value, TensorType(dtype=dtype), subject)
         shape = dims_of(value.type)
         actual = _fact(value, Word.COUNT, None if shape is None else symbolic.product(shape))
         self._sizes.require(actual, "==", count, f"{subject}, number of elements")
         return value
+
+    def condition(self, value: Known, subject: str) -> None:
+        """Checks for a scalar, or a tensor of one element."""
+        if kind_of(value.type) is Kind.OBJECT:
+            self._sizes.require(_fact(value, Word.KIND, None), "<=", int(Kind.SCALAR), subject, "kind")
+            self._sizes.require(_fact(value, Word.COUNT, None), "==", 1, f"{subject}, number of elements")
+        elif not isinstance(value.type, ScalarType):
+            self.elements(value, 1, None, subject)
 
     def item(self, value: Known, index: int, subject: str) -> Known:
         if value.items is None:

@@ -15,7 +15,7 @@ from tracetune.codegen.program.tables import KernelTable, WeightTable
 from tracetune.ir import symbolic
 from tracetune.ir.graph import nodes
 from tracetune.ir.graph.relations import covers, dims_of
-from tracetune.ir.graph.types import FunctionType, ObjectType, ScalarType, ShapeType, TensorType, TupleType
+from tracetune.ir.graph.types import FunctionType, ObjectType, ShapeType, TensorType, TupleType
 from tracetune.ir.symbolic import SymInt
 from tracetune.runtime import instructions as vm
 from tracetune.runtime.program import Function, KernelEntry, Program
@@ -144,7 +144,8 @@ class _Lowering:
     def _branch(self, name: str, node: nodes.If, target: vm.Register | None) -> None:
         """With no `target`, both branches return from the function."""
         draft = self._draft
-        condition = self._checker.elements(self._value(node.condition, name), 1, None, f"{name}, condition")
+        condition = self._value(node.condition, name)
+        self._checker.condition(condition, f"{name}, condition")
         otherwise, join = draft.label(), draft.label()
         draft.emit(vm.JumpUnless(draft.box(condition), otherwise))
         for body, label in ((node.then, otherwise), (node.otherwise, join)):
@@ -164,7 +165,7 @@ class _Lowering:
         for axis, dim in enumerate(type.shape):
             self._draft.sizes.require(dim, ">=", 0, f"{name}, axis {axis} ({dim})")
         source = self._checker.elements(source, symbolic.product(type.shape), type.dtype, name)
-        assert isinstance(source.type, (TensorType, ScalarType))
+        assert isinstance(source.type, TensorType)
         elements = source.elements or self._draft.box(source)
         return Known(replace(type, dtype=source.type.dtype), elements=elements)
 

@@ -33,6 +33,10 @@ define internal void @futex(ptr %word, i64 %operation, i32 %value) nounwind {{
 @functools.cache
 def pool_object(target: Target) -> bytes:
     """Defines `tracetune_parallel_for`, `tracetune_allocate` and `tracetune_free` on Linux's libc."""
+    if target.is_hexagon:
+        from tracetune.codegen.device.serial_pool import serial_pool_object
+
+        return serial_pool_object(target)
     files = resources.files(__package__)
     source = "".join(files.joinpath(f"{name}.ll").read_text() for name in ("pool", "workers", "allocator"))
     system = _SYSTEM.format(*_ARCHITECTURES[target.architecture])

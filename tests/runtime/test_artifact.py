@@ -48,7 +48,7 @@ def test_weights_are_aligned_and_in_order_of_use(saved):
     for name in ("first", "second", "third"):
         data = WEIGHTS[name].tobytes()
         assert weights[offset : offset + len(data)].tobytes() == data
-        offset += len(data) + -len(data) % 64
+        offset += len(data) + -len(data) % 128
 
 
 def test_a_model_outlives_its_file(saved):

@@ -1,4 +1,5 @@
 import gc
+import os
 import resource
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tracetune.base import target
 from tracetune.base.errors import InputError, UsageError
 from tracetune.runtime.registry import register_function
 
@@ -146,6 +148,31 @@ def test_many_threads_call_two_models(build, threads):
 
     with ThreadPoolExecutor(8) as callers:
         list(callers.map(work, range(8)))
+
+
+def test_the_default_thread_count_follows_affinity(build):
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    try:
+        assert build(SCRIPT).threads == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"cpu.max": "150000 100000\n"},
+        {"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"},
+    ],
+)
+def test_the_default_thread_count_follows_a_containers_quota(build, tmp_path, monkeypatch, files):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    read_quotas = target._cpu_quotas
+    monkeypatch.setattr(target, "_cpu_quotas", lambda _: read_quotas(tmp_path))
+    assert build(SCRIPT).threads == 1
 
 
 def test_instruments_see_every_call(build):

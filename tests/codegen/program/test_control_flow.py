@@ -24,6 +24,14 @@ def test_a_condition_may_have_any_dtype(build, dtype):
         model(np.ones(2, dtype.numpy))
 
 
+def test_a_condition_of_unknown_kind_is_checked(build):
+    model = build("def same(x): return x\ndef main(c: Object):\n if c:\n  return same\n return 0")
+    assert (model(False), model(np.zeros(1)), callable(model(2))) == (0, 0, True)
+    for wrong in (None, (1,), Shape([1]), model(1), X):
+        with pytest.raises(InputError, match="condition"):
+            model(wrong)
+
+
 def test_branches_join(build):
     model = build("""
 def main(x: float32[n], c: bool):
