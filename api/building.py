@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 
 from tracetune import dump
 from tracetune.base.errors import DatabaseError, UsageError
-from tracetune.base.target import Target, thread_count
+from tracetune.base.target import Target
 from tracetune.codegen.kernel.generate import KernelCode, generate_kernel
 from tracetune.codegen.program.link import build_artifact
 from tracetune.database.database import Database
@@ -125,9 +125,9 @@ def _plan(
     program: Program, db: DatabaseSource, target: Target, shapes: ShapeOption, threads: int | None
 ) -> tuple[Module, BuildReport]:
     if db is None and not default_exists():
-        return _select(program, None, target, shapes, thread_count(threads))
+        return _select(program, None, target, shapes, target.thread_count(threads))
     with opened(db, create=False) as database:
-        return _select(program, database, target, shapes, thread_count(threads))
+        return _select(program, database, target, shapes, target.thread_count(threads))
 
 
 def _select(

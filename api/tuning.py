@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from tracetune.base.errors import ScheduleError, UsageError
-from tracetune.base.target import Target, thread_count
+from tracetune.base.target import Target
 from tracetune.ir.graph.nodes import Module
 from tracetune.ir.passes.kinds import module_pass
 from tracetune.runners.cpu import CpuRunner, require_runnable
@@ -55,7 +55,8 @@ def tune(
     budget = Budget(monotonic() if started is None else started, *_checked_limits(time, trials))
     if not isinstance(seed, numbers.Integral):
         raise UsageError(f"the seed must be a whole number, not {seed!r}")
-    machine, threads, seed = Target.parse(target), thread_count(threads), int(seed) % 2**31
+    machine = Target.parse(target)
+    threads, seed = machine.thread_count(threads), int(seed) % 2**31
     # The runner comes first, since its workers start while the model is read.
     with _running(runner, machine) as runner:
         program = read_program(model, passes)
@@ -96,7 +97,10 @@ def record_schedule(
     It is a schedule of your own kernel, which is measured at `shapes`, or of one of a model's `tasks`.
     A build uses it if it is the fastest. If it fails, that is recorded and raises `ScheduleError`.
     """
-    program, threads = read_program(task.kernel if task else schedule.kernel), thread_count(threads)
+    program, threads = (
+        read_program(task.kernel if task else schedule.kernel),
+        schedule.target.thread_count(threads),
+    )
     if task and shapes:
         raise UsageError("a task has its sizes already, so give either a task or shapes")
     given = (

@@ -37,13 +37,14 @@ from tracetune.tuner.cost_model import AnalyticModel, BoostedModel
 from tracetune.tuner.progress import Progress
 from tracetune.tuner.tasks import weight_bytes
 
+# Those whose default leaves more than 3% to find. On the others every search is done after one trial.
 WORKLOADS = [
     "dense-16x1536x384",
-    "dense-127x127x127",
-    "matmul-12x128x128x64",
-    "conv-14x256x256x3x1",
-    "conv-28x512x128x1x1",
-    "depthwise-56x144x3x1",
+    "dense-1x1000x2048",
+    "conv-56x64x64x3x1",
+    "conv-224x3x64x7x2",
+    "softmax-1536x128",
+    "layer_norm-128x768",
 ]
 VARIANTS = ["full", "no transfer", "no XGBoost", "no Optuna", "random"]
 CLOSE_ENOUGH = 1.03

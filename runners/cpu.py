@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
-import queue
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Self, TypeVar
 from weakref import WeakKeyDictionary
 
 from tracetune.base.errors import UsageError
-from tracetune.base.target import Target, host, thread_count
-from tracetune.runners import bench, compiling
+from tracetune.base.target import Target, host
+from tracetune.runners import bench
+from tracetune.runners.compilers import Compilers, Sizes, other_sizes
 from tracetune.runners.compiling import Binary
 from tracetune.runners.faults import Failed, OutOfTime, Unmeasurable
 from tracetune.runners.protocol import Job, Measurement
@@ -23,12 +21,9 @@ from tracetune.runners.worker import Worker
 from tracetune.schedules.trace import Trace
 
 T = TypeVar("T")
-Sizes = tuple[tuple[int, ...], ...]
 
-# Timing is serial, so more would only wait.
-_MOST_COMPILERS = 6
-_KEPT_BINARIES = 2048
-_COMPILE_SECONDS = 10.0
+# LLVM's linker keeps about 9 kB of all code that it has loaded, so the worker that runs it is replaced.
+_CALLS_PER_BENCH = 1500
 _REFERENCE_SECONDS = 300.0
 _RUN_SECONDS, _RUN_FACTOR, _UNKNOWN_RUN_SECONDS = 2.0, 50, 60.0
 
@@ -48,20 +43,12 @@ class CpuRunner:
     ) -> None:
         self.machine = host().name
         self._timeout = timeout
-        self._memory_limit = memory_limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        self._packed: WeakKeyDictionary[Job, bytes] = WeakKeyDictionary()
         self._best: WeakKeyDictionary[Job, float] = WeakKeyDictionary()
-        self._binaries: OrderedDict[tuple[Job, str, Sizes], Future[Binary]] = OrderedDict()
         self._turns = Turns()
-        self._bench = Worker(bench.__name__, self._memory_limit)
-        count = compilers or min(thread_count(), _MOST_COMPILERS)
-        self.workers = [Worker(compiling.__name__, self._memory_limit) for _ in range(count)]
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self.workers:
-            self._idle.put(worker)
-        self.workers.append(self._bench)
-        # Each thread only waits for a worker.
-        self._compiling, self._preparing = ThreadPoolExecutor(count), ThreadPoolExecutor(1)
+        self._bench = Worker(bench.__name__, memory_limit)
+        self._compilers = Compilers(memory_limit, compilers)
+        self.workers = [*self._compilers.workers, self._bench]
+        self._preparing = ThreadPoolExecutor(1)
         self._prepared: Future[None] | None = None
 
     def __enter__(self) -> Self:
@@ -71,19 +58,17 @@ class CpuRunner:
         self.close()
 
     def close(self) -> None:
-        for worker in self.workers:
-            worker.kill()
-        for executor in (self._compiling, self._preparing):
-            executor.shutdown(cancel_futures=True)
-        for worker in self.workers:
-            worker.close()
+        self._bench.kill()
+        self._compilers.close()
+        self._preparing.shutdown(cancel_futures=True)
+        self._bench.close()
         self._turns.close()
 
     def measure(
         self, job: Job, traces: Sequence[Trace], best: float | None = None, deadline: float = math.inf
     ) -> Iterator[Measurement]:
         packed = self._begin(job, (), deadline)
-        binaries = [self._compile(job, trace, (), deadline) for trace in traces]
+        binaries = [self._compilers.compile(job, trace, (), deadline) for trace in traces]
         if best is not None:
             self._best[job] = best
 
@@ -102,9 +87,9 @@ class CpuRunner:
         return results()
 
     def confirm(self, job: Job, traces: Sequence[Trace], deadline: float = math.inf) -> list[Measurement]:
-        others = _other_sizes(job.sizes)
+        others = other_sizes(job.sizes)
         packed = self._begin(job, others, deadline)
-        binaries = [self._compile(job, trace, (), deadline) for trace in traces]
+        binaries = [self._compilers.compile(job, trace, (), deadline) for trace in traces]
 
         def verify(binary: Future[Binary]) -> Measurement:
             self._run(job, deadline, bench.verify, packed, binary.result())
@@ -120,7 +105,7 @@ class CpuRunner:
                 results[n] = Measurement(cost)
             # Only the winner will run at other sizes.
             for _, n in sorted(zip(costs, right, strict=True)) if others else ():
-                symbolic = self._compile(job, traces[n], others, deadline)
+                symbolic = self._compilers.compile(job, traces[n], others, deadline)
                 if not (checked := self._attempt(job, others, deadline, verify, symbolic)).failure:
                     break
                 results[n] = checked
@@ -132,38 +117,24 @@ class CpuRunner:
     def _begin(self, job: Job, others: Sizes, deadline: float) -> bytes:
         """Has the references worked out while the candidates compile."""
         require_runnable(job.target)
-        if job not in self._packed:
-            self._packed[job] = compiling.pack(job)
+        packed = self._compilers.packed(job)
         self._turns.share(deadline)
         self._prepared = self._preparing.submit(self._prepare, job, others, deadline)
-        return self._packed[job]
+        return packed
 
     def _prepare(self, job: Job, others: Sizes, deadline: float) -> None:
+        if self._bench.calls > _CALLS_PER_BENCH:
+            self._bench.restart()
         try:
             self._bench.call(
-                bench.prepare, self._packed[job], others, timeout=_REFERENCE_SECONDS, deadline=deadline
+                bench.prepare,
+                self._compilers.packed(job),
+                others,
+                timeout=_REFERENCE_SECONDS,
+                deadline=deadline,
             )
         except Failed as failure:
             raise Unmeasurable(f"its reference failed ({failure.cause}): {failure.message}") from None
-
-    def _compile(self, job: Job, trace: Trace, others: Sizes, deadline: float) -> Future[Binary]:
-        def work() -> Binary:
-            worker = self._idle.get()
-            try:
-                arguments = self._packed[job], trace, others
-                return worker.call(
-                    compiling.compile_trace, *arguments, timeout=_COMPILE_SECONDS, deadline=deadline
-                )
-            finally:
-                self._idle.put(worker)
-
-        key = job, trace.fingerprint, others
-        known = self._binaries.pop(key, None)
-        is_usable = known is not None and not (known.done() and known.exception())
-        self._binaries[key] = known if known and is_usable else self._compiling.submit(work)
-        if len(self._binaries) > _KEPT_BINARIES:
-            self._binaries.popitem(last=False)
-        return self._binaries[key]
 
     @contextlib.contextmanager
     def _quiet(self, binaries: Sequence[Future[Binary]], deadline: float) -> Iterator[None]:
@@ -178,7 +149,7 @@ class CpuRunner:
         self, job: Job, others: Sizes, deadline: float, work: Callable[[T], Measurement], item: T
     ) -> Measurement:
         """`work(item)`, or its failure. A worker that was lost on the way is made ready again."""
-        if self._bench.is_new:
+        if not self._bench.calls:
             self._prepare(job, others, deadline)
         try:
             return work(item)
@@ -197,9 +168,3 @@ def require_runnable(target: Target) -> None:
             f"code for {target.name} cannot run on this {host().name}, so it cannot be tuned here; "
             "an untuned build for it works anywhere"
         )
-
-
-def _other_sizes(sizes: tuple[int, ...]) -> Sizes:
-    """The smallest, small odd ones, and just beyond the tuned ones. Equal sizes stay equal."""
-    rules: list[Callable[[int], int]] = [lambda n: 1, lambda n: min(n + 2, 19), lambda n: n + (n > 1)]
-    return tuple(dict.fromkeys(tuple(map(rule, sizes)) for rule in rules)) if sizes else ()

@@ -32,11 +32,12 @@ _ONE_THREAD = dict.fromkeys(["OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM
 class Worker:
     """Starts at once, imports `module` while the caller goes on, and starts again after a failure."""
 
-    # Whether it has yet to be called, and so has nothing cached.
-    is_new: bool
+    # Since it last started. One that has had none has nothing cached.
+    calls: int
     _connection: Connection
 
-    def __init__(self, module: str, memory_limit: int) -> None:
+    def __init__(self, module: str, memory_limit: int | None = None) -> None:
+        memory_limit = memory_limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
         self._arguments = [module, str(memory_limit)]
         self._lock = threading.Lock()
         self._closed = False
@@ -50,12 +51,12 @@ class Worker:
         """`function(*args)` there. What it raises is raised here; a death or a hang is `Failed`."""
         if time.monotonic() >= deadline:
             raise OutOfTime
-        if self.is_new:
+        if not self.calls:
             try:
                 self._receive(_START_SECONDS, deadline)
             except Failed as failure:
                 raise WorkerError(f"a worker process did not start: {failure.message}") from None
-            self.is_new = False
+        self.calls += 1
         with contextlib.suppress(ConnectionError):  # Receiving finds out why it died.
             self._connection.send((function, args))
         error, result = self._receive(timeout, deadline)
@@ -81,7 +82,7 @@ class Worker:
         self._release()
 
     def _start(self) -> None:
-        self.is_new = True
+        self.calls = 0
         self._connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,9 +49,11 @@ class Budget:
         )
 
 
-def weight(tuner: TaskTuner) -> float:
-    """What the task costs the model."""
-    return tuner.task.calls * (tuner.best_cost or tuner.standings.default.estimate)
+def weights(tuners: Sequence[TaskTuner]) -> dict[TaskTuner, float]:
+    """What each task costs the model. Estimates are scaled to the runner's unit by those that have a cost."""
+    ratios = [t.best_cost / t.standings.default.estimate for t in tuners if t.best_cost]
+    scale = statistics.median(ratios) if ratios else 1.0
+    return {t: t.task.calls * (t.best_cost or scale * t.standings.default.estimate) for t in tuners}
 
 
 def next_round(tuners: Sequence[TaskTuner], seconds: float, trials: float) -> tuple[TaskTuner, int] | None:
@@ -58,13 +61,14 @@ def next_round(tuners: Sequence[TaskTuner], seconds: float, trials: float) -> tu
     seconds -= sum(tuner.seconds_to_confirm for tuner in tuners)
     if seconds <= 0 or trials <= 0:
         return None
+    weight = weights(tuners)
     fitting = [t for t in tuners if not t.note and (not t.is_started or t.seconds_per_trial <= seconds)]
     unseen = [tuner for tuner in fitting if not tuner.is_started and not tuner.best_cost]
     survey_seconds = sum(_SETUP_SECONDS + tuner.round_size * tuner.seconds_per_trial for tuner in unseen)
     if unseen and survey_seconds <= _SURVEY_SHARE * seconds and len(unseen) <= trials:
-        tuner, trials = max(unseen, key=weight), max(_SURVEY_SHARE * trials / len(unseen), 1)
+        tuner, trials = max(unseen, key=weight.__getitem__), max(_SURVEY_SHARE * trials / len(unseen), 1)
     elif fitting:
-        tuner = max(fitting, key=lambda tuner: weight(tuner) * _promise(tuner) / tuner.seconds_per_trial)
+        tuner = max(fitting, key=lambda tuner: weight[tuner] * _promise(tuner) / tuner.seconds_per_trial)
     else:
         return None
     return tuner, max(int(min(tuner.round_size, trials, seconds / tuner.seconds_per_trial)), 1)

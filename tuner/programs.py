@@ -58,7 +58,10 @@ class Program:
     ) -> tuple[Module, list[str]]:
         """Under the best recorded choices that still replay, with notes on what was unusual."""
         notes = []
-        for trace in self._recorded(database, target, threads, shapes) if database else ():
+        # Choices that the caller has entered come before recorded ones.
+        if database is None or Choices.current():
+            return self.lowered(target), []
+        for trace in self._recorded(database, target, threads, shapes):
             try:
                 module = self.lowered(target, Choices(trace))
             except UsageError as error:

@@ -111,7 +111,7 @@ class Session:
             if budget.trials is None and tuner.trials - tuner.improved_at >= PATIENCE:
                 tuner.note = f"no gain in {PATIENCE} trials"
             self._report()
-        for tuner in sorted(tuners, key=allocation.weight, reverse=True):
+        for tuner in sorted(tuners, key=allocation.weights(tuners).__getitem__, reverse=True):
             if tuner.standings.challengers:
                 tuner.confirm(self._budget.deadline)
                 self._report()
@@ -139,9 +139,9 @@ class Session:
             self._setup.progress(Progress(**self._state()))
 
     def _state(self) -> dict[str, Any]:
-        tuners = self._current()
-        total = sum(map(allocation.weight, tuners)) or 1.0
-        statuses = [_status(t.task, t.note, allocation.weight(t) / total, t) for t in tuners]
+        weights = allocation.weights(self._current())
+        total = sum(weights.values())
+        statuses = [_status(t.task, t.note, weight / total, t) for t, weight in weights.items()]
         statuses += [_status(task, task.obstacle, 0.0, None) for task in self._tasks if task.obstacle]
         return {
             "tasks": tuple(sorted(statuses, key=lambda status: -status.share)),

@@ -136,7 +136,8 @@ def _contract(a: Array, b: Array, spatial: int) -> Array:
         [n for n, extent in enumerate(s) if extent > 1] for s in (a.shape, b.shape, shape)
     )
     a, b = (x.squeeze().astype(working, copy=False) for x in (a, b))
-    product = np.asarray(np.einsum(a, a_axes, b, b_axes, kept, optimize=True)).reshape(shape)
+    operands: list[Any] = [a, a_axes, b, b_axes, kept]
+    product = np.asarray(np.einsum(*operands, optimize=True)).reshape(shape)
     return (product if working == dtype or dtype.kind not in "iu" else product.astype(np.int64)).astype(dtype)
 
 

@@ -52,7 +52,7 @@ def by_hand(runner, monkeypatch):
         future.set_result(Binary(compile_object(module, host()), scratch, (), bool(others)))
         return future
 
-    monkeypatch.setattr(runner, "_compile", compile_text)
+    monkeypatch.setattr(runner._compilers, "compile", compile_text)
     return Job(pointwise(lambda x: x, Symbol("n")), (10,), host(), 1)
 
 
