@@ -141,9 +141,9 @@ class _Checker:
                     self.atoms(fields, place)
                 case nodes.GlobalRef(name) if name not in self.module.functions:
                     self.report(place, f"there is no function {name}")
-                case nodes.GlobalRef(name, type):
-                    self.agree(type, self.module.functions[name].type, f"{place}, {name}")
-                    if type.pure and not self.module.functions[name].pure:
+                case nodes.GlobalRef(name, stated):
+                    self.agree(stated, self.module.functions[name].type, f"{place}, {name}")
+                    if stated.pure and not self.module.functions[name].pure:
                         self.report(place, f"{name} is referred to as pure, but has effects")
                 case nodes.Shape() | nodes.Scalar():
                     self.use_symbols(used_symbols(value), place)

@@ -13,7 +13,7 @@ from tracetune.ir import symbolic
 from tracetune.ir.loop import expr, stmt
 from tracetune.ir.loop.expr import Apply, Check, Const, Expr, Index, Load
 from tracetune.ir.loop.kernel import Kernel, LoopStage, Stage
-from tracetune.ir.symbolic import Axis, Compound, Dim, SymInt
+from tracetune.ir.symbolic import Atom, Axis, Compound, Dim, SymInt
 
 # Sizes that are known not to be negative at some place.
 Facts: TypeAlias = tuple[Dim, ...]
@@ -92,13 +92,16 @@ def _compared(op: str, difference: Dim, holds: bool) -> list[Dim]:
     return [side - 1 for side in (difference, -difference) if symbolic.at_most(0, side)]
 
 
+def atoms_in(*dims: Dim) -> Iterator[Atom]:
+    """Every symbol, quotient, remainder, minimum and maximum as often as it occurs, inner ones first."""
+    for atom in (atom for dim in dims for monomial in symbolic.terms_of(dim) for atom in monomial):
+        yield from atoms_in(*atom.operands) if isinstance(atom, Compound) else ()
+        yield atom
+
+
 def _wraps(index: Dim) -> bool:
-    atoms = (atom for monomial in symbolic.terms_of(index) for atom in monomial)
-    return any(
-        (atom.op == "%" and isinstance(atom.operands[1], SymInt)) or any(map(_wraps, atom.operands))
-        for atom in atoms
-        if isinstance(atom, Compound)
-    )
+    compounds = (atom for atom in atoms_in(index) if isinstance(atom, Compound))
+    return any(atom.op == "%" and isinstance(atom.operands[1], SymInt) for atom in compounds)
 
 
 def _inside(axes: Iterable[Axis]) -> Iterator[Dim]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tracetune.ir import symbolic
-from tracetune.ir.script.bounds import Facts, proves
+from tracetune.ir.script.bounds import Facts, atoms_in, proves
 from tracetune.ir.symbolic import Axis, Compound, Dim, Symbol
 
 
@@ -64,7 +64,8 @@ def _unfused(loops: Sequence[Axis], indices: Sequence[Dim]) -> tuple[list[Axis],
     """Takes each loop that is used as `f // n` or `f % n` apart: the loops now, and the old ones by them."""
     parts, whole = list(loops), dict[Symbol, Dim]({loop: loop for loop in loops})
     while True:
-        for atom in _compounds([simplified(index, whole) for index in indices]):
+        atoms = atoms_in(*(simplified(index, whole) for index in indices))
+        for atom in (atom for atom in atoms if isinstance(atom, Compound)):
             fused, inner = atom.operands[:2]
             if atom.op in ("//", "%") and isinstance(fused, Axis) and fused in parts:
                 outer = fused.extent // inner
@@ -77,13 +78,6 @@ def _unfused(loops: Sequence[Axis], indices: Sequence[Dim]) -> tuple[list[Axis],
             return parts, whole
         if len(parts) > len(loops) + 2 * len(indices):
             return parts, whole
-
-
-def _compounds(dims: Sequence[Dim]) -> Iterator[Compound]:
-    for atom in (atom for dim in dims for monomial in symbolic.terms_of(dim) for atom in monomial):
-        if isinstance(atom, Compound):
-            yield from _compounds(atom.operands)
-            yield atom
 
 
 def _digits(loops: list[Axis], numbers: list[tuple[Dim, Dim, Dim]], facts: Facts) -> dict[Symbol, Dim] | None:

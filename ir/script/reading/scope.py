@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import difflib
+import itertools
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +25,7 @@ from tracetune.ir.graph.types import (
     Type,
 )
 from tracetune.ir.loop.expr import Buffer
+from tracetune.ir.script.bounds import atoms_in
 from tracetune.ir.script.reading.source import arguments, called, elements, fail
 from tracetune.ir.symbolic import Dim, Symbol, SymInt
 
@@ -32,8 +34,9 @@ NUMBERS = {"inf": math.inf, "nan": math.nan}
 # The annotations that make a parameter a symbol, and whether that may be negative.
 SYMBOL_KINDS = {"Size": False, "Index": True}
 SIZE_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "floordiv", ast.Mod: "mod"}
-MAX_TERMS = 1000
+MAX_TERMS = 500
 _MAX_INTEGER = 2**64
+_TOO_LARGE = f"a size cannot have more than {MAX_TERMS} terms or factors when multiplied out"
 
 
 def unknown_name(node: ast.AST, name: str, known: Iterable[str], what: str = "name") -> NoReturn:
@@ -53,7 +56,7 @@ def is_size(value: object) -> bool:
 def combine_sizes(node: ast.AST, op: str, left: Dim, right: Dim) -> Dim:
     counts = len(symbolic.terms_of(left)), len(symbolic.terms_of(right))
     if (counts[0] * counts[1] if op == "mul" else sum(counts)) > MAX_TERMS:
-        fail(node, f"a size cannot have more than {MAX_TERMS} terms when multiplied out")
+        fail(node, _TOO_LARGE)
     match op:
         case "add" | "sub":
             result = left + right if op == "add" else left - right
@@ -67,6 +70,8 @@ def combine_sizes(node: ast.AST, op: str, left: Dim, right: Dim) -> Dim:
             result = symbolic.apply_compound(op, (left, right))
     if any(abs(coefficient) > _MAX_INTEGER for coefficient in symbolic.terms_of(result).values()):
         fail(node, "this does not fit in 64 bits")
+    if next(itertools.islice(atoms_in(result), MAX_TERMS, None), None) is not None:
+        fail(node, _TOO_LARGE)
     return result
 
 

@@ -280,9 +280,10 @@ class ValueReader:
                 label,
                 f"no weight {key} was given; pass weights= to parse, or use save_script and load_script",
             )
-        data = self.weights[key]
-        if data.dtype != type.dtype.numpy and data.dtype != np.uint8:
-            fail(annotation, f"the weight {key} holds {data.dtype}")
+        data = np.asarray(self.weights[key])
+        is_bytes = data.dtype == np.uint8 and data.ndim == 1
+        if not is_bytes and (data.dtype, list(data.shape)) != (type.dtype.numpy, shape):
+            fail(annotation, f"the weight {key} is {data.dtype}{list(data.shape)}")
         if data.nbytes != symbolic.product(shape) * type.dtype.bytes:
             fail(annotation, f"the weight {key} has {data.nbytes} bytes, which this type does not")
         return Constant(bytes_of(data).view(type.dtype.numpy).reshape(shape))
