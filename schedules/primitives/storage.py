@@ -31,18 +31,17 @@ class StoragePrimitives(ScheduleState):
 
     @primitive
     def reindex(self, block: Block, operand: int) -> Block:
-        """Like `cache_read`, but the copy has one dimension for each axis that indexes the operand.
+        """Copies what the block's `operand`th load reads, with one dimension for each axis that it uses.
 
         The block then reads it with bare axes: for a convolution, this is im2col.
         """
-        buffer = self._read(block, operand)
-        self._check_unplaced(block)
         stage = self._stage(block)
-        if len({load.indices for load in stage.loads if load.buffer is buffer}) > 1:
-            raise Refusal(block, f"it reads {buffer.name} at more than one place")
+        if not 0 <= operand < len(stage.loads):
+            raise Refusal(block, f"it has {len(stage.loads)} loads, so there is no operand {operand}")
+        self._check_unplaced(block)
         if any(isinstance(node, expr.Apply) and node.op == "guard" for node in expr.walk(*stage.values)):
             raise Refusal(block, "its loads are guarded, and the copy's would not be")
-        return self._insert_before(block, *_reindex(stage, buffer))
+        return self._insert_before(block, *_reindex(stage, stage.loads[operand]))
 
     @primitive
     def cache_write(self, block: Block) -> Block:
@@ -104,14 +103,12 @@ def _cache_write(stage: Stage) -> tuple[Stage, Stage]:
 
 
 @functools.lru_cache(maxsize=256)
-def _reindex(stage: Stage, buffer: Buffer) -> tuple[Stage, Stage]:
-    load = next(load for load in stage.loads if load.buffer is buffer)
+def _reindex(stage: Stage, load: Load) -> tuple[Stage, Stage]:
+    buffer = load.buffer
     used = symbolic.symbols_of(*expr.dims_in(load))
     axes = tuple(axis for axis in stage.axes + stage.reduce_axes if axis in used)
     fresh = tuple(Axis(axis.name, axis.extent) for axis in axes)
     local = Buffer(f"{buffer.name}_reindexed", tuple(axis.extent for axis in axes), buffer.dtype)
     renamed: dict[Symbol, Dim | Expr] = dict(zip(axes, fresh, strict=True))
-    values = expr.rewrite(
-        stage.values, lambda e: local[axes] if isinstance(e, Load) and e.buffer is buffer else e
-    )
+    values = expr.rewrite(stage.values, lambda node: local[axes] if node is load else node)
     return Stage(local.name, (local,), fresh, expr.substitute([load], renamed)), replace(stage, values=values)

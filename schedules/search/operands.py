@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tracetune.schedules.primitives.padding import is_einsum
+from tracetune.schedules.records import Block
 from tracetune.schedules.schedule import Schedule
-from tracetune.schedules.search.members import LEVELS, TASK, Member
+from tracetune.schedules.search.members import LEVELS, TASK, TILE, Member
 from tracetune.schedules.search.profile import Access, Profile
 from tracetune.schedules.search.registers import Ask, Form, RegisterTile, choose_tile, forms, keep_default
 
@@ -38,14 +41,12 @@ def arrange_data(
 
     transposed = form.vector < facts.spatial and facts.write.strides[form.vector] != 1
     needs_copy = (transposed or any(amounts[: facts.spatial])) and sch.writes_output(block)
-    copy = Member(sch.cache_write(block), None) if needs_copy else None
+    copy = _added(sch, sch.cache_write(block), TILE, []) if needs_copy else None
     if any(amounts):
         sch.pad_einsum(block, amounts)
     if transposed:
         others = (axis for axis in range(facts.spatial) if axis != form.vector)
         sch.transform_layout(block, (*others, form.vector))
-    if copy is not None:
-        copy.tile = choose_tile(copy.stage, sch.target, keep_default)
     return copy
 
 
@@ -81,24 +82,46 @@ def _store_operand(
     """Lays out a copy of the operand, or the operand itself if an elementwise block makes it for this alone."""
     assert member.tile is not None
     form, width = member.tile.form, member.tile.width
+    loads = member.stage.loads
     source = next((other for other in group if access.buffer in other.block.stage.outputs), None)
-    if grows or packs or not source or source.stage.reducer or sch.consumers(source.block) != [member.block]:
-        source = Member(sch.cache_read(member.block, member.stage.reads.index(access.buffer)), None, level)
-        source.tile = choose_tile(source.stage, sch.target, keep_default)
-        group.append(source)
-    order = list(range(access.buffer.rank))
+    bare: Sequence[int | None] = access.bare
+    if sum(load.buffer is access.buffer for load in loads) > 1:
+        # Each factor of a square such as x @ x.T wants a layout of its own.
+        operand = next(
+            n
+            for n, load in enumerate(loads)
+            if (load.buffer, load.indices) == (access.buffer, access.load.indices)
+        )
+        source = _added(sch, sch.reindex(member.block, operand), level, group)
+        bare = sorted({axis for terms in access.dims for axis, _ in terms})
+    elif (
+        grows or packs or not source or source.stage.reducer or sch.consumers(source.block) != [member.block]
+    ):
+        source = _added(
+            sch, sch.cache_read(member.block, member.stage.reads.index(access.buffer)), level, group
+        )
+    order = list(range(len(bare)))
     blocks = []
-    vector_dim, rows_dim = order[-1], None
+    vector_dim, rows_dim = len(bare) - 1, None
     if packs:
-        order.remove(vector_dim := access.bare.index(form.vector))
+        order.remove(vector_dim := bare.index(form.vector))
         order.insert(max(0, len(order) - 1), vector_dim)
         blocks.append((vector_dim, width))
-        rows_dim = None if vector_dim == access.buffer.rank - 1 else access.buffer.rank - 1
-    if form.intrinsic and form.group_axis is not None and form.group_axis in access.bare:
-        grouped_dim = access.bare.index(form.group_axis)
+        if access.strides[form.vector] != 1:
+            rows_dim = next(
+                (n for n, axis in enumerate(bare) if axis is not None and access.strides[axis] == 1), None
+            )
+    if form.intrinsic and form.group_axis is not None and form.group_axis in bare:
+        grouped_dim = bare.index(form.group_axis)
         if grouped_dim != vector_dim:
             blocks.append((rows_dim := grouped_dim, form.intrinsic.group))
     if blocks:
         sch.transform_layout(source.block, order, blocks)
         lanes = width if packs or source.tile is None else source.tile.width
         source.tile = RegisterTile(Form(vector_dim, ()), lanes, rows_dim, 1 if rows_dim is None else _QUAD)
+
+
+def _added(sch: Schedule, copy: Block, level: int, group: list[Member]) -> Member:
+    group.append(member := Member(copy, None, level))
+    member.tile = choose_tile(member.stage, sch.target, keep_default)
+    return member

@@ -31,6 +31,7 @@ class Access:
     has the axis that is the whole index of a dimension, if any.
     """
 
+    load: Load
     buffer: Buffer
     strides: tuple[int | None, ...]
     dims: tuple[tuple[tuple[int, int], ...], ...]
@@ -134,4 +135,4 @@ def _access(load: Load, axes: Sequence[Axis], lanes: int) -> Access:
         return tuple((n, abs(steps.get((axis,), 1))) for n, axis in enumerate(axes) if axis in used)
 
     bare = tuple(next((n for n, axis in enumerate(axes) if axis is index), None) for index in load.indices)
-    return Access(load.buffer, tuple(map(stride, axes)), tuple(map(terms, load.indices)), bare)
+    return Access(load, load.buffer, tuple(map(stride, axes)), tuple(map(terms, load.indices)), bare)

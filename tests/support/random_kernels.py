@@ -54,6 +54,15 @@ def matmul(rng, size):
     return definition, [((m, k), dtypes[0]), ((n, k) if flipped else (k, n), dtypes[1])]
 
 
+def gram(rng, size):
+    rows, columns = size(), size()
+
+    def definition(x):
+        return reduce("sum", (rows, rows), (columns,), lambda i, j, k: x[0, i, k] * x[1, j, k])
+
+    return definition, [((2, rows, columns), F32)]
+
+
 def convolution(rng, size):
     channels, filters, height, width = rng.choice((1, 3, 4)), size(), rng.choice((1, 4, 7)), size()
     window, stride = rng.choice((1, 3, 3, 5)), rng.choice((1, 1, 2))
@@ -137,7 +146,7 @@ def attention(rng, size):
     return definition, [((length, heads, depth), F32)] * 3
 
 
-KINDS = (einsum, einsum, matmul, matmul, convolution, reduction, argmax, stencil, attention)
+KINDS = (einsum, einsum, matmul, matmul, gram, convolution, reduction, argmax, stencil, attention)
 
 
 def random_kernel(rng):
