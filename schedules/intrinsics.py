@@ -75,6 +75,7 @@ def intrinsics_for(target: Target) -> list[Intrinsic]:
         intrinsic
         for intrinsic in reversed(INTRINSICS.values())
         if intrinsic.features <= target.features
+        and not target.is_scalar(intrinsic.stage.outputs[0].dtype)
         and intrinsic.lanes == target.lanes(intrinsic.stage.outputs[0].dtype)
     ]
 
@@ -125,6 +126,18 @@ def _dot_by_widening(name: str, lanes: int, left: DType, right: DType, callee: s
     _dot(name, lanes, left, right, "\n".join(lines), [feature])
 
 
+def _dot_on_hvx(left: DType, right: DType) -> None:
+    """With unsigned bytes in the vector, the other four come from a scalar, and two fit in a packet."""
+    words = "<32 x i32>"
+    if right.is_signed:
+        name, operands = "vrmpybv" if left.is_signed else "vrmpybusv", f"{words} %a, {words} %b"
+    else:
+        name, operands = "vrmpybus" if left.is_signed else "vrmpyub", f"{words} %b, i32 %x"
+    lines = [] if right.is_signed else [f"%x = extractelement {words} %a, i32 0"]
+    lines.append(f"%sum = call {words} @llvm.hexagon.V6.{name}.acc.128B({words} %acc, {operands})")
+    _dot("hvx", 32, left, right, "\n".join(lines), ["hvxv68"])
+
+
 def _register_built_in() -> None:
     for lanes in (4, 8, 16):
         _fma(lanes)
@@ -132,6 +145,7 @@ def _register_built_in() -> None:
     for left, right in ((unsigned, signed), (signed, unsigned), (signed, signed), (unsigned, unsigned)):
         _dot_by_widening("avx2", 8, left, right, "llvm.x86.avx2.pmadd.wd", "avx2")
         _dot_by_widening("avx512", 16, left, right, "llvm.x86.avx512.pmaddw.d.512", "avx512bw")
+        _dot_on_hvx(left, right)
         if left is right:
             callee = f"llvm.aarch64.neon.{'s' if left.is_signed else 'u'}dot.v4i32.v16i8"
             _dot_instruction("neon", 4, left, right, callee, "dotprod")

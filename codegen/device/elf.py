@@ -72,7 +72,9 @@ class Elf:
         for position in range(first, table.offset + table.size, table.entry_size):
             start = names + struct.unpack_from("<I", self.contents, position)[0]
             (section,) = struct.unpack_from("<H", self.contents, position + self._layout.symbol_info + 2)
-            yield Symbol(self.contents[start : self.contents.index(0, start)].decode(), section != 0, position)
+            yield Symbol(
+                self.contents[start : self.contents.index(0, start)].decode(), section != 0, position
+            )
 
     def hide(self, rename: Callable[[str], str | None]) -> None:
         """Gives each defined global symbol for which there is one a new name, and hides it."""

@@ -10,7 +10,7 @@ from tracetune.codegen.kernel import arithmetic, lanes, memory
 from tracetune.codegen.kernel.elementary import EXPANSIONS
 from tracetune.codegen.kernel.frame import Frame, narrowest
 from tracetune.codegen.kernel.memory import Address, Lanes
-from tracetune.codegen.llvm.builder import Value
+from tracetune.codegen.llvm.builder import Value, Values
 from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
 from tracetune.ir.loop.expr import Apply, Check, Const, Expr, Index, Load
@@ -62,7 +62,12 @@ class Analysis:
         self.offsets: dict[Load, Dim] = {}
         self.axes: dict[Expr, tuple[Axis, ...]] = {}
         self.has_effects: set[Expr] = set()
-        for node in expr.walk(*roots):
+        self._copied = copied
+        self.include(roots)
+
+    def include(self, roots: Sequence[Expr]) -> None:
+        new = (root for root in roots if root not in self.axes)
+        for node in (node for node in expr.walk(*new) if node not in self.axes):
             own: Dim = node.value if isinstance(node, Index) else 0
             if isinstance(node, Load):
                 known = (0 if isinstance(index, Expr) else index for index in node.indices)
@@ -71,7 +76,7 @@ class Analysis:
                 *symbolic.symbols_of(own),
                 *(axis for child in node.children for axis in self.axes[child]),
             }
-            self.axes[node] = tuple(axis for axis in copied if axis in used)
+            self.axes[node] = tuple(axis for axis in self._copied if axis in used)
             if isinstance(node, (Load, Check)) or not self.has_effects.isdisjoint(node.children):
                 self.has_effects.add(node)
 
@@ -91,9 +96,12 @@ class Evaluation:
             self._values[key] = self._compute(node, point)
         return self._values[key]
 
-    def store(self, target: Load, value: Value, point: Point) -> None:
-        stored = arithmetic.to_memory(self.frame.fn, value, target.dtype)
-        memory.store(self.frame, self._address(target, point), stored, point.lanes)
+    def store(self, targets: Sequence[Load], results: Sequence[Values], points: Sequence[Point]) -> None:
+        """`results` has, for each point, a value for each target."""
+        for point, result in zip(points, results, strict=True):
+            for target, value in zip(targets, result, strict=True):
+                stored = arithmetic.to_memory(self.frame.fn, value, target.dtype)
+                memory.store(self.frame, self._address(target, point), stored, point.lanes)
 
     def grouped(self, node: Load, point: Point, group: Axis, size: int) -> Value:
         """The elements for all of `group`, packed into one integer in each lane."""
@@ -144,7 +152,7 @@ class Evaluation:
             case Const(number, dtype):
                 return arithmetic.constant(number, dtype)
             case Index(dim):
-                return frame.dim(point.place(dim))
+                return frame.dim(point.place(dim), "i64")
             case Check(condition, checked, message):
                 holds, value = self.value(condition, point), self.value(checked, point)
                 fails = lanes.both(
@@ -157,7 +165,10 @@ class Evaluation:
                 return fn.select(*lanes.widened(fn, [holds, value, arithmetic.constant(0, node.dtype)]))
             case _:
                 return self.given[node]
-        return arithmetic.operate(fn, node.op, operands, node.operands[-1].dtype, node.dtype)
+        return self._operate(node, operands)
+
+    def _operate(self, node: Apply, operands: Values) -> Value:
+        return arithmetic.operate(self.frame.fn, node.op, operands, node.operands[-1].dtype, node.dtype)
 
     def _load(self, node: Load, point: Point) -> Value:
         element = arithmetic.memory_type(node.dtype)
@@ -199,7 +210,7 @@ class Evaluation:
         fn, computed = self.frame.fn, None
         for position, index in enumerate(node.indices):
             if isinstance(index, Expr):
-                stride = self.frame.dim(symbolic.product(node.buffer.shape[position + 1 :]))
+                stride = self.frame.dim(symbolic.product(node.buffer.shape[position + 1 :]), "i64")
                 term = fn.binary("mul", *lanes.widened(fn, [self.value(index, point), stride]))
                 computed = (
                     term if computed is None else fn.binary("add", *lanes.widened(fn, [computed, term]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tracetune.codegen.kernel import lanes
@@ -21,6 +22,7 @@ class Frame:
     fn: FunctionBuilder
     errors: list[str]
     values: dict[Symbol | Buffer, Value] = field(default_factory=dict)
+    inputs: Collection[Buffer] = ()
 
     def __post_init__(self) -> None:
         self._status = self.fn.alloca(4)
@@ -39,14 +41,15 @@ class Frame:
     def finish(self) -> None:
         self.fn.line(f"ret {self.fn.load('i32', self._status)}")
 
-    def dim(self, x: Dim, element: str = "i64") -> Value:
-        """The value of `x`: a vector if it depends on a lane."""
-        fn = self.fn
+    def dim(self, x: Dim, element: str | None = None) -> Value:
+        """The value of `x`, by default as wide as an address. It is a vector if it depends on a lane."""
+        fn, element = self.fn, element or self.fn.module.target.word
         if isinstance(x, int):
-            return Value(element, str(x))
+            half = 1 << int(element[1:]) - 1
+            return Value(element, str((x + half) % (2 * half) - half))
         if isinstance(x, Symbol):
             value = self.values[x]
-            return fn.convert("trunc", value, lanes.shaped_like(value, element))
+            return fn.resize(value, lanes.shaped_like(value, element))
         if (x, element) not in fn.known:
             value = self._compound(x, element) if isinstance(x, Compound) else self._sum(x, element)
             fn.known[x, element] = value
@@ -72,6 +75,10 @@ class Frame:
 
     def _compound(self, x: Compound, element: str) -> Value:
         fn = self.fn
+        # Sums and products may wrap on the way to a narrow result. Quotients and bounds may not.
+        if element != "i64" and narrowest(*x.operands) == "i64":
+            wide = self.dim(x, "i64")
+            return fn.resize(wide, lanes.shaped_like(wide, element))
         first, *others = lanes.widened(fn, [self.dim(operand, element) for operand in x.operands])
         if x.op in ("min", "max"):
             for other in others:

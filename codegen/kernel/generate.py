@@ -49,7 +49,7 @@ def generate_kernel(
     def define(name: str, schedule: Schedule, exported: bool) -> ScratchPlan:
         fn = module.function(name, "i32", ["ptr", "ptr"], exported)
         own = schedule.kernel
-        frame = Frame(fn, errors)
+        frame = Frame(fn, errors, inputs=own.inputs)
         frame.values = {buffer: _argument(fn, "ptr", n) for n, buffer in enumerate(own.inputs + own.outputs)}
         frame.values.update({size: _argument(fn, "i64", n) for n, size in enumerate(own.symbols, buffers)})
         body = lower(schedule).body

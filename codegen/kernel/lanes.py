@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from tracetune.codegen.llvm.builder import FunctionBuilder, Value
 
 _SUFFIXES = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}
+_MOST_WORDS = 32  # in the widest vector
 
 
 @functools.cache
@@ -49,6 +50,17 @@ def literal_vector(element: str, items: Iterable[object]) -> Value:
 
 def first_lanes(count: int, lanes: int) -> Value:
     return literal_vector("i1", (int(lane < count) for lane in range(lanes)))
+
+
+def below(fn: FunctionBuilder, count: Value, lanes: int) -> Value:
+    """As `first_lanes`, for an i32 that is known only at run time."""
+    if lanes <= _MOST_WORDS:
+        return fn.compare("icmp slt", literal_vector("i32", range(lanes)), splat(fn, count, lanes))
+    for name, bound in (("smax", 0), ("smin", lanes)):
+        count = fn.call("i32", f"@llvm.{name}.i32", count, Value("i32", str(bound)), pure=True)
+    return fn.compare(
+        "icmp ult", literal_vector("i8", range(lanes)), splat(fn, fn.resize(count, "i8"), lanes)
+    )
 
 
 def splat(fn: FunctionBuilder, value: Value, lanes: int) -> Value:

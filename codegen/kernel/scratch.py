@@ -9,7 +9,7 @@ from tracetune.ir.loop import stmt
 from tracetune.ir.loop.expr import Buffer
 from tracetune.ir.symbolic import Dim
 
-_ALIGNMENT = 64
+_ALIGNMENT = 128
 _THREAD_GAP = 4096  # so that one core's prefetcher leaves the next core's lines alone
 
 

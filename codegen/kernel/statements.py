@@ -7,13 +7,15 @@ from typing import Any
 from tracetune.codegen.kernel import versions
 from tracetune.codegen.kernel.expressions import Analysis, Evaluation, Point, expanded
 from tracetune.codegen.kernel.frame import Frame
+from tracetune.codegen.kernel.hexagon.tiles import emit_hexagon_tile
 from tracetune.codegen.kernel.scratch import ScratchPlan
 from tracetune.codegen.kernel.tiles import emit_tile
 from tracetune.codegen.llvm.builder import Value, Values, i64
 from tracetune.ir import symbolic
 from tracetune.ir.loop import stmt
-from tracetune.ir.loop.expr import Expr
+from tracetune.ir.loop.expr import Expr, Index
 from tracetune.ir.loop.stmt import LoopKind
+from tracetune.ir.symbolic import Axis
 from tracetune.schedules.lowering.tile import Tile
 
 _SLOT = 8
@@ -27,6 +29,8 @@ class StatementEmitter:
         self.plan = plan
         self.scratch = scratch
         self.context = context
+        self.fn.end_preamble()
+        self._emit_tile = emit_hexagon_tile if self.fn.module.target.is_hexagon else emit_tile
 
     def body(self, body: stmt.Body) -> None:
         for statement in body:
@@ -36,17 +40,17 @@ class StatementEmitter:
         frame, fn = self.frame, self.fn
         match statement:
             case Tile():
-                emit_tile(frame, statement, fn.module.target)
+                self._emit_tile(frame, statement)
             case stmt.Store(target, value):
-                emit_tile(frame, Tile((target,), (value,)), fn.module.target)
+                self._emit_tile(frame, Tile((target,), (value,)))
             case stmt.For(kind=LoopKind.PARALLEL) if self.context is not None:
                 self._parallel(statement, self.context)
             case stmt.For(axis, inner, LoopKind.UNROLLED):
                 for number in range(versions.capacity(axis)):
-                    runs = fn.compare("icmp slt", i64(number), frame.dim(axis.extent))
-                    fn.branch(runs, lambda n=number: self._with(axis, i64(n), inner))  # type: ignore[misc]
+                    runs = fn.compare("icmp slt", frame.dim(number), frame.dim(axis.extent))
+                    fn.branch(runs, lambda n=number: self._with(axis, frame.dim(n), inner))  # type: ignore[misc]
             case stmt.For(axis):
-                self._loop(statement, i64(0), frame.dim(axis.extent), symbolic.at_most(1, axis.extent))
+                self._loop(statement, frame.dim(0), frame.dim(axis.extent), symbolic.at_most(1, axis.extent))
             case stmt.While(condition, inner):
                 head, again, done = (fn.fresh("b") for _ in range(3))
                 fn.jump(head)
@@ -59,6 +63,9 @@ class StatementEmitter:
                 fn.start(done)
             case stmt.If(condition, inner, otherwise):
                 fn.branch(self._value(condition), lambda: self.body(inner), lambda: self.body(otherwise))
+            case stmt.Let(Axis() as axis, Index(position), inner):
+                with fn.scope():
+                    self._with(axis, frame.dim(position), inner)
             case stmt.Let(symbol, value, inner):
                 with fn.scope():
                     self._with(symbol, self._value(value), inner)
@@ -92,16 +99,17 @@ class StatementEmitter:
         task = fn.module.function(
             fn.fresh(f"{fn.name}.task"), "i32", ["ptr", "i64", "i64", "i64"], exported=False
         )
-        received, begin, end, thread = task.params
+        received = task.params[0]
+        begin, end, thread = (task.resize(number, fn.module.target.word) for number in task.params[1:])
         areas, *values = (
             task.load(v.type, task.offset(received, i64(_SLOT * n))) for n, v in enumerate(captured)
         )
-        inside = Frame(task, frame.errors, dict(zip(frame.values, values, strict=True)))
+        inside = Frame(task, frame.errors, dict(zip(frame.values, values, strict=True)), frame.inputs)
         own_area = task.offset(areas, task.binary("mul", thread, inside.dim(self.plan.per_thread)))
         StatementEmitter(inside, self.plan, own_area, None)._loop(loop, begin, end, never_empty=False)
         inside.finish()
 
-        count = frame.dim(symbolic.maximum(loop.axis.extent, 0))
+        count = frame.dim(symbolic.maximum(loop.axis.extent, 0), "i64")
         frame.report(
             fn.call(
                 "i32", fn.load("ptr", context).text, context, Value("ptr", f"@{task.name}"), closure, count

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tracetune.base.target import Target
-from tracetune.codegen.kernel import arithmetic, lanes, memory, versions
+from tracetune.codegen.kernel import lanes, memory, versions
 from tracetune.codegen.kernel.expressions import Analysis, Evaluation, Point, expanded
 from tracetune.codegen.kernel.frame import Frame
 from tracetune.codegen.kernel.memory import Lanes
-from tracetune.codegen.llvm.builder import Value, Values, i64
+from tracetune.codegen.llvm.builder import Value, Values
 from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
 from tracetune.ir.loop.expr import Expr, Load
@@ -23,15 +22,17 @@ from tracetune.schedules.lowering.tile import Tile, TileLoop
 _NAME = re.compile(r"%\w+")
 
 
-def emit_tile(frame: Frame, tile: Tile, target: Target) -> None:
-    visible = frame.values
-    frame.values = dict(visible)
-    _TileEmitter(frame, tile, target).spatial(tile.spatial, [Point()])
-    frame.values = visible
+def emit_tile(frame: Frame, tile: Tile) -> None:
+    lanes = (frame.fn.module.target.lanes(target.dtype) for target in tile.targets)
+    TileEmitter(frame, tile, tile.intrinsic.lanes if tile.intrinsic else max(lanes)).emit()
 
 
-class _TileEmitter:
-    def __init__(self, frame: Frame, tile: Tile, target: Target) -> None:
+class TileEmitter:
+    """`width` is the number of iterations of the vectorised loop that one vector holds."""
+
+    evaluation: type[Evaluation] = Evaluation
+
+    def __init__(self, frame: Frame, tile: Tile, width: int) -> None:
         self.frame, self.fn = frame, frame.fn
         roots = expanded(tile.values + tile.operands + tile.targets)
         values, operands = len(tile.values), len(tile.values) + len(tile.operands)
@@ -42,20 +43,32 @@ class _TileEmitter:
         loops = tile.spatial + tile.reduction
         self.combiner = expanded(tile.reducer.results) if tile.reducer else ()
         conditions = filter(None, (tile.mask, tile.term_mask, tile.resume))
-        self.analysis = Analysis([*roots, *self.combiner, *conditions], [loop.axis for loop in loops])
+        identities = tile.reducer.identities if tile.reducer else ()
+        self.analysis = Analysis(
+            [*roots, *self.combiner, *identities, *conditions], [loop.axis for loop in loops]
+        )
         self.vector = Lanes()
         if vectorized := [loop for loop in loops if loop.kind is LoopKind.VECTORIZED]:
-            width = tile.intrinsic.lanes if tile.intrinsic else max(target.lanes(t.dtype) for t in targets)
-            self.vector = Lanes(lane := Axis("lane", width), width)
-            frame.values[lane] = lanes.literal_vector("i64", range(width))
+            self.vector = Lanes(Axis("lane", width), width)
+        self.sum_lanes = self.vector.width
         # A vectorised reduction keeps one partial result for each of its vectors.
         self.across = next((loop for loop in vectorized if loop in tile.reduction), None)
         self.partials = (
             max(1, -(-versions.capacity(self.across.axis) // self.vector.width)) if self.across else 1
         )
-        self._hoist(
-            [*expr.dims_in(*roots), *(fetch.offset for fetch in tile.fetches)], {loop.axis for loop in loops}
-        )
+
+    def emit(self) -> None:
+        tile, visible = self.tile, self.frame.values
+        self.frame.values = dict(visible)
+        if self.vector.axis:
+            self.frame.values[self.vector.axis] = lanes.literal_vector("i64", range(self.vector.width))
+        dims = expr.dims_in(*tile.values, *tile.operands, *tile.targets)
+        inner = {loop.axis for loop in tile.spatial + tile.reduction}
+        try:
+            self._hoist([*dims, *(fetch.offset for fetch in tile.fetches)], inner)
+            self.spatial(tile.spatial, [Point()])
+        finally:
+            self.frame.values = visible
 
     def _hoist(self, dims: Sequence[Dim], inner: set[Axis]) -> None:
         """LLVM does not move a division out of a loop by itself."""
@@ -77,7 +90,7 @@ class _TileEmitter:
 
     def _finish(self, points: list[Point]) -> Values:
         tile, fn = self.tile, self.fn
-        code = Evaluation(self.frame, self.analysis)
+        code = self.evaluation(self.frame, self.analysis)
         if tile.mask is not None:
             points = [point.under(self.frame, code.value(tile.mask, point)) for point in points]
         results: Sequence[Values]
@@ -85,8 +98,7 @@ class _TileEmitter:
             # Computing several points before storing any gives the processor independent work.
             results = [[code.value(value, point) for value in tile.values] for point in points]
         else:
-            identities = [arithmetic.constant(c.value, c.dtype) for c in tile.reducer.identities]
-            start = [lanes.splat(fn, value, self.vector.width) for value in identities]
+            start = [lanes.splat(fn, code.value(c, Point()), self.sum_lanes) for c in tile.reducer.identities]
             flat = self._reduce(tile.reduction, points, [Point()], start * (len(points) * self.partials))
             results = self._chunks(flat, len(start))
             if self.across:
@@ -97,13 +109,11 @@ class _TileEmitter:
                     code.value(tile.resume, Point()), lambda: self._resume(points, results), lambda: before
                 )
                 results = self._chunks(resumed, len(start))
-        for point, result in zip(points, results, strict=True):
-            for target, value in zip(tile.targets, result, strict=True):
-                code.store(target, value, point)
+        code.store(tile.targets, results, points)
         return ()
 
     def _resume(self, points: list[Point], results: Sequence[Values]) -> Values:
-        code = Evaluation(self.frame, self.analysis)
+        code = self.evaluation(self.frame, self.analysis)
         return [
             value
             for point, result in zip(points, results, strict=True)
@@ -133,14 +143,18 @@ class _TileEmitter:
                     return self._accumulate(points, terms, current, by_intrinsic=False)
                 return self._reduce(inner, points, terms, current)
 
-            return self.fn.loop(i64(0), self.frame.dim(extent), step, sums, symbolic.at_most(1, extent))
+            return self.fn.loop(
+                self.frame.dim(0), self.frame.dim(extent), step, sums, symbolic.at_most(1, extent)
+            )
 
         if self.tile.intrinsic and loop is self.tile.group:
             if self.tile.term_mask is not None and loop.axis in self.analysis.axes[self.tile.term_mask]:
                 return serially()
             if extent == self.tile.intrinsic.group:
                 return self._accumulate(points, terms, sums, by_intrinsic=True)
-            whole = self.fn.compare("icmp eq", self.frame.dim(extent), i64(self.tile.intrinsic.group))
+            whole = self.fn.compare(
+                "icmp eq", self.frame.dim(extent), self.frame.dim(self.tile.intrinsic.group)
+            )
             return self.fn.branch(whole, lambda: self._accumulate(points, terms, sums, True), serially)
         if loop.kind is LoopKind.SERIAL:
             return serially()
@@ -157,7 +171,7 @@ class _TileEmitter:
         self, points: list[Point], terms: list[Point], sums: Values, by_intrinsic: bool
     ) -> Values:
         tile, fn = self.tile, self.fn
-        code = Evaluation(self.frame, self.analysis)
+        code = self.evaluation(self.frame, self.analysis)
         slots = self._chunks(sums, len(tile.values))
         for term in terms:
             partial = term.copies[self.across.axis].number if self.across else 0
@@ -166,17 +180,24 @@ class _TileEmitter:
                 here = Point({**point.copies, **term.copies}, at)
                 counts = code.value(tile.term_mask, here) if tile.term_mask is not None else None
                 here = here.under(self.frame, counts)
-                old = slots[slot := number * self.partials + partial]
-                if by_intrinsic and tile.intrinsic:
-                    new: Values = [self._intrinsic(code, here, old[0])]
-                else:
-                    new = self._combine(old, [code.value(value, here) for value in tile.values])
-                if counts := lanes.both(fn, counts, at.tail if self.across else None):
-                    new = [
-                        fn.select(*lanes.widened(fn, [counts, a, b])) for a, b in zip(new, old, strict=True)
-                    ]
-                slots[slot] = new
+                counts = lanes.both(fn, counts, at.tail if self.across else None)
+                slot = number * self.partials + partial
+                slots[slot] = self._add_term(code, here, counts, slots[slot], by_intrinsic)
         return [value for slot_values in slots for value in slot_values]
+
+    def _add_term(
+        self, code: Evaluation, point: Point, counts: Value | None, old: Values, by_intrinsic: bool
+    ) -> Values:
+        """The sums after one more term, in the lanes where it `counts`."""
+        if by_intrinsic and self.tile.intrinsic:
+            new: Values = [self._intrinsic(code, point, old[0])]
+        else:
+            new = self._combine(old, [code.value(value, point) for value in self.tile.values])
+        if counts is None:
+            return new
+        return [
+            self.fn.select(*lanes.widened(self.fn, [counts, a, b])) for a, b in zip(new, old, strict=True)
+        ]
 
     def _intrinsic(self, code: Evaluation, point: Point, accumulator: Value) -> Value:
         intrinsic, group = self.tile.intrinsic, self.tile.group
@@ -199,7 +220,7 @@ class _TileEmitter:
         reducer = self.tile.reducer
         assert reducer is not None
         given: dict[Expr, Value] = dict(zip(reducer.left + reducer.right, [*left, *right], strict=True))
-        code = Evaluation(self.frame, self.analysis, given)
+        code = self.evaluation(self.frame, self.analysis, given)
         width = max(map(lanes.lanes_of, given.values()))
         return [lanes.splat(self.fn, code.value(result, Point()), width) for result in self.combiner]
 
@@ -207,9 +228,9 @@ class _TileEmitter:
         while len(partials) > 1:
             partials = [*partials[2:], self._combine(partials[0], partials[1])]
         # Full-width swaps: LLVM 22 turns a sum of byte products by ever narrower halves into wrong code.
-        values, distance = partials[0], self.vector.width
+        values, distance = partials[0], self.sum_lanes
         while distance := distance // 2:
-            swapped = [lane ^ distance for lane in range(self.vector.width)]
+            swapped = [lane ^ distance for lane in range(self.sum_lanes)]
             values = self._combine(values, [lanes.shuffle(self.fn, v, None, swapped) for v in values])
         return [lanes.extract(self.fn, value, 0) for value in values]
 

@@ -9,7 +9,7 @@ from tracetune.codegen.kernel import arithmetic, lanes
 from tracetune.codegen.kernel.expressions import Copy
 from tracetune.codegen.kernel.frame import Frame
 from tracetune.codegen.kernel.memory import Lanes
-from tracetune.codegen.llvm.builder import Value, Values, i64
+from tracetune.codegen.llvm.builder import Value, Values
 from tracetune.ir import symbolic
 from tracetune.ir.symbolic import Axis, Compound, Dim, Symbol
 
@@ -46,7 +46,7 @@ def masked(frame: Frame, extent: Value, vector: Lanes, first: Dim) -> Copies:
     assert vector.axis is not None
     fn = frame.fn
     left = fn.convert("trunc", fn.binary("sub", extent, frame.dim(first * vector.width)), "i32")
-    tail = fn.compare("icmp slt", frame.dim(vector.axis, "i32"), lanes.splat(fn, left, vector.width))
+    tail = lanes.below(fn, left, vector.width)
     return [(Copy(0, 1, first * vector.width + vector.axis), vector._replace(tail=tail))]
 
 
@@ -72,19 +72,19 @@ def cover(
     def exactly(lengths: list[int]) -> Values:
         if not lengths:
             return carried if len(tails) <= _MAX_EXACT_TAILS else in_pieces()
-        here = fn.compare("icmp eq", extent, i64(lengths[0]))
+        here = fn.compare("icmp eq", extent, frame.dim(lengths[0]))
         return fn.branch(here, lambda: emit(fixed(lengths[0], vector), carried), lambda: exactly(lengths[1:]))
 
     def in_pieces() -> Values:
         unit = vector.width if vector else 1
-        length = arithmetic.intrinsic(fn, "smax", extent, i64(0))
-        whole, done, values = fn.binary("udiv", length, i64(unit)), i64(0), carried
+        length = arithmetic.intrinsic(fn, "smax", extent, frame.dim(0))
+        whole, done, values = fn.binary("udiv", length, frame.dim(unit)), frame.dim(0), carried
         size = -(-full // unit)
         while halving and (size := (size + 1) // 2) > 1:
-            trips = fn.binary("udiv", fn.binary("sub", whole, done), i64(size))
+            trips = fn.binary("udiv", fn.binary("sub", whole, done), frame.dim(size))
             values = repeat(done, trips, size, lambda first, n=size: fixed(n * unit, vector, first), values)
-            done = fn.binary("add", done, fn.binary("mul", trips, i64(size)))
-        units = fn.binary("udiv", fn.binary("add", length, i64(unit - 1)), i64(unit))
+            done = fn.binary("add", done, fn.binary("mul", trips, frame.dim(size)))
+        units = fn.binary("udiv", fn.binary("add", length, frame.dim(unit - 1)), frame.dim(unit))
 
         def last(first: Dim) -> Copies:
             return masked(frame, length, vector, first) if vector else fixed(1, None, first)
@@ -96,10 +96,10 @@ def cover(
     ) -> Values:
         def body(trip: Value, current: Values) -> Values:
             first = Symbol("first", -(-full // (vector.width if vector else 1)))
-            frame.values[first] = fn.binary("add", start, fn.binary("mul", trip, i64(size)))
+            frame.values[first] = fn.binary("add", start, fn.binary("mul", trip, frame.dim(size)))
             return emit(copies(first), current)
 
-        return fn.loop(i64(0), trips, body, values)
+        return fn.loop(frame.dim(0), trips, body, values)
 
     return exactly([full, *(tails if len(tails) <= _MAX_EXACT_TAILS else ())])
 

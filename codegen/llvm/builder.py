@@ -67,7 +67,7 @@ class FunctionBuilder:
         self.params = [Value(type, f"%p{n}") for n, type in enumerate(params)]
         linkage = "" if exported else "internal "
         self._header = f"define {linkage}{result} @{name}({', '.join(map(str, self.params))}) #0 {{\nentry:"
-        self._allocas: list[str] = []
+        self._preamble: list[str] = []
         self._lines: list[str] = []
         self._count = 0
         self.block = "entry"
@@ -75,7 +75,7 @@ class FunctionBuilder:
         self.known: dict[object, Value] = {}
 
     def __str__(self) -> str:
-        return "\n".join([self._header, *self._allocas, *self._lines, "}"])
+        return "\n".join([self._header, *self._preamble, *self._lines, "}"])
 
     def line(self, text: str) -> None:
         self._lines.append(text)
@@ -125,7 +125,7 @@ class FunctionBuilder:
     def alloca(self, size: int, align: int = 8) -> Value:
         """`size` bytes in the function's frame."""
         pointer = Value("ptr", self.fresh())
-        self._allocas.append(f"{pointer.text} = alloca [{size} x i8], align {align}")
+        self._preamble.append(f"{pointer.text} = alloca [{size} x i8], align {align}")
         return pointer
 
     def call(self, result: str, callee: str, *args: Value, pure: bool = False) -> Value:
@@ -150,18 +150,34 @@ class FunctionBuilder:
 
     def resize(self, value: Value, type: str) -> Value:
         """A signed integer as a wider or narrower one."""
-        if value.text[0] != "%" and abs(int(value.text)) < 1 << 31:
+        if value.text.lstrip("-").isdigit() and abs(int(value.text)) < 1 << 31:
             return Value(type, value.text)
-        return self.convert("sext" if int(type[1:]) > int(value.type[1:]) else "trunc", value, type)
+        new, old = (int(name.rpartition("i")[2].rstrip(">")) for name in (type, value.type))
+        return self.convert("sext" if new > old else "trunc", value, type)
+
+    def end_preamble(self) -> None:
+        """What has been written so far, without branches, is what `in_preamble` can build on."""
+        self._preamble += self._lines
+        self._lines = []
+
+    @contextmanager
+    def in_preamble(self) -> Iterator[None]:
+        """Straight-line code that is written inside runs once, as the function starts."""
+        outer = self._lines, self.known
+        self._lines, self.known = self._preamble, {}
+        try:
+            yield
+        finally:
+            self._lines, self.known = outer
 
     @contextmanager
     def tentatively(self, refusal: type[Exception]) -> Iterator[None]:
         """If `refusal` is raised inside, it ends the block, and what was written there is taken back."""
-        lines, allocas, block, known = len(self._lines), len(self._allocas), self.block, dict(self.known)
+        lines, preamble, block, known = len(self._lines), len(self._preamble), self.block, dict(self.known)
         try:
             yield
         except refusal:
-            del self._lines[lines:], self._allocas[allocas:]
+            del self._lines[lines:], self._preamble[preamble:]
             self.block, self.known = block, known
 
     def start(self, label: str) -> None:

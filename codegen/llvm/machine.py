@@ -30,8 +30,7 @@ def _parse(llvm_ir: str, target: Target, context: binding.ContextRef) -> binding
 
 @functools.cache
 def _machine(target: Target) -> binding.TargetMachine:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+    _initialize()
     features = [f"+{feature}" for feature in sorted(target.features)]
     return binding.Target.from_triple(target.triple).create_target_machine(
         cpu=_baseline(target),
@@ -41,6 +40,14 @@ def _machine(target: Target) -> binding.TargetMachine:
         reloc="pic",
         codemodel="small",
     )
+
+
+@functools.cache
+def _initialize() -> None:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    # This pass, which regroups unaligned HVX accesses, aborts on valid code.
+    binding.set_option("tracetune", "-hexagon-vector-combine=false")
 
 
 def _baseline(target: Target) -> str:

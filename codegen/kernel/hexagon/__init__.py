@@ -1,0 +1,1 @@
+"""Register tiles on Hexagon, whose vector unit has no floats, masks or gathers."""

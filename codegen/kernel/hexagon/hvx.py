@@ -1,0 +1,62 @@
+"""HVX registers, which are 32 words or 128 bytes, and the instructions that rearrange them.
+
+Only these two types and their masks reach LLVM, which compiles other vectors slowly or not at all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracetune.base.dtypes import DType
+from tracetune.codegen.kernel import lanes
+from tracetune.codegen.llvm.builder import FunctionBuilder, Value, i32
+
+VECTOR_BYTES, WORD_LANES = 128, 32
+WORDS, PAIR, BYTES = "<32 x i32>", "<64 x i32>", "<128 x i8>"
+ZEROS = Value(WORDS, "zeroinitializer")
+
+
+class Unsupported(Exception):
+    """The tile cannot run in vectors of this width."""
+
+
+def instruction(fn: FunctionBuilder, name: str, *operands: Value, result: str = WORDS) -> Value:
+    return fn.call(result, f"@llvm.hexagon.V6.{name}.128B", *operands, pure=True)
+
+
+def halves(fn: FunctionBuilder, name: str, *operands: Value) -> list[Value]:
+    """The low and the high vector of an instruction that yields a pair."""
+    pair = instruction(fn, name, *operands, result=PAIR)
+    return [instruction(fn, half, pair) for half in ("lo", "hi")]
+
+
+def words(fn: FunctionBuilder, value: Value) -> Value:
+    return (
+        fn.convert("bitcast", value, WORDS) if lanes.lanes_of(value) else lanes.splat(fn, value, WORD_LANES)
+    )
+
+
+def unpack(fn: FunctionBuilder, vector: Value, dtype: DType, part: int) -> Value:
+    """The `part`th 32 elements of a vector, each extended to a word."""
+    if dtype.bytes == 1:
+        vector = halves(fn, "vunpackb" if dtype.is_signed else "vunpackub", vector)[part // 2]
+    if dtype.bytes < 4:
+        vector = halves(fn, "vunpackh" if dtype.is_signed else "vunpackuh", vector)[part % 2]
+    return vector
+
+
+def pack(fn: FunctionBuilder, parts: Sequence[Value], size: int) -> Value:
+    """One vector of the low `size` bytes of each word of the parts. The rest of it is undefined."""
+    for name in ("vpackeh", "vpackeb")[: {4: 0, 2: 1, 1: 2}[size]]:
+        pairs = (parts[n : n + 2] for n in range(0, len(parts), 2))
+        parts = [instruction(fn, name, pair[-1], pair[0]) for pair in pairs]
+    return parts[0]
+
+
+def transpose(fn: FunctionBuilder, rows: Sequence[Value], size: int, length: int) -> list[Value]:
+    """The first `length` elements of each row, column after column. The rows are a power of two."""
+    if len(rows) == 1:
+        return list(rows)
+    even, odd = (transpose(fn, rows[first::2], size, length) for first in range(2))
+    zipped = [v for a, b in zip(even, odd, strict=True) for v in halves(fn, "vshuffvdd", b, a, i32(-size))]
+    return zipped[: -(-len(rows) * length * size // VECTOR_BYTES)]
