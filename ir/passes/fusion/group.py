@@ -129,7 +129,10 @@ def _grow_epilogue(anchor: _Node) -> None:
         while pending and pending[0][2] is reader:
             positions.append(heapq.heappop(pending)[1])
         in_place = identity_map(reader.call.kernel.outputs[0])
-        if reader.shape != anchor.shape or any(reader.traits.carried[n] != in_place for n in positions):
+        maps = [reader.traits.carried[n] for n in positions]
+        is_aligned = reader.shape == members[-1].shape and all(dims == in_place for dims in maps)
+        is_only_use = not pending and len(maps) == 1
+        if not (is_aligned or (is_only_use and _permutes(reader, maps[0], members[-1]))):
             break
         members.append(reader)
         # Bytes are the cheapest thing to store, and a later kernel can widen them as it reads.
@@ -140,6 +143,13 @@ def _grow_epilogue(anchor: _Node) -> None:
     group = _Group(members[kept - 1], has_weight_contraction=True)
     for node in members[:kept]:
         group.add(node, {})
+
+
+def _permutes(reader: _Node, dims: DimMap, source: _Node) -> bool:
+    """Whether `reader` reads each element of `source` once, with the dimensions in any order."""
+    kept = {dim: source.shape[n] for dim, n in dims.items()}
+    is_whole = symbolic.product(source.shape) == symbolic.product(reader.shape)
+    return is_whole and kept == {dim: size for dim, size in enumerate(reader.shape) if size != 1}
 
 
 def _join_readers(node: _Node) -> bool:

@@ -204,3 +204,12 @@ def test_an_epilogue_stops_at_bytes_that_a_later_kernel_can_widen():
     first, _ = kernels(lowered("x: float32[n, 16]", widened, "y = softmax(h)"))
     assert first.outputs[0].dtype == "int8"
     assert len(kernels(lowered("x: float32[n, 16]", widened, "y = h"))) == 1
+
+
+def test_an_epilogue_may_permute_but_not_read_two_places():
+    x = normal(16, 16)
+    h = x @ WEIGHTS["q"]
+    for value, count, expected in [("-t", 1, -h.T), ("h + t", 2, h + h.T)]:
+        module = lowered("x: float32[16, 16]", "h = x @ Wq", "t = transpose(h, perm=(1, 0))", f"y = {value}")
+        assert len(kernels(module)) == count
+        np.testing.assert_allclose(run(module, x), expected, atol=1e-5)

@@ -79,7 +79,9 @@ def test_bytes_are_packed_in_fours(depth):
 )
 def test_a_convolution_keeps_one_padding_stage(operator, dtype, packed):
     x, w = (normal(2, 6, 5, 5) * 9).astype(dtype), (normal(10, 6, 3, 3) * 9).astype(dtype)
-    module = lowered(f"x: {dtype}[n, 6, 5, 5]", f"{operator}(x, w, pads=(1, 1, 1, 1))", w)
+    module = lowered(
+        f"x: {dtype}[n, 6, 5, 5]", f"{operator}(x, w, pads=(1, 1, 1, 1))", w, disabled=["fuse_quantized"]
+    )
     (kernel,) = kernels(module)
     assert shapes(kernel)[1] == packed and len(kernel.stages) == 2
     windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
