@@ -25,7 +25,7 @@ def axis_flags(writer: Writer, axes: Sequence[Dim], rank: int) -> tuple[Dim, ...
         raise IRError(f"{len(axes)} axes are too many for a tensor of {rank} dimensions")
     if (constant := constant_axes(axes, rank)) is not None:
         return tuple(int(dimension in constant) for dimension in range(rank))
-    flags = writer.settle(
+    flags = writer.name_flags(
         symbolic.maximum(*(_names(axis, dimension, rank) for axis in axes)) for dimension in range(rank)
     )
     writer.require(symbolic.total(flags), len(axes), "the axes are out of range or repeated")

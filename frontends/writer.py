@@ -20,6 +20,7 @@ from tracetune.ir.graph.nodes import Constant, ExternCall, KernelCall, OpCall, S
 from tracetune.ir.graph.operator import Operator
 from tracetune.ir.graph.types import ShapeType, TensorType, TupleType, Type
 from tracetune.ir.loop.evaluate import evaluate
+from tracetune.ir.loop.expr import const
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.ops import creation, elementwise, manipulation
 from tracetune.ir.ops.sizes import ENDLESS, axis_in
@@ -143,7 +144,7 @@ class Writer:
         self.name = "v"
         self._emitted = 0
         self._read_symbols: set[Symbol] = set()
-        self._own_symbols: set[Symbol] = set()
+        self._flag_symbols: set[Symbol] = set()
 
     def name_after(self, name: str) -> None:
         """Names the variables that are emitted from now on."""
@@ -173,7 +174,7 @@ class Writer:
     def scalar(self, number: Dim | float, dtype: DType) -> Tensor:
         if isinstance(number, SymInt):
             return self.from_sizes([number], ()).astype(dtype)
-        return self.constant(number, dtype)
+        return self.constant(const(number, dtype).value, dtype)
 
     def from_sizes(
         self, sizes: Iterable[Dim], shape: tuple[int, ...] | None = None, dtype: DType = DType.INT64
@@ -270,6 +271,12 @@ class Writer:
         """`sizes`, with a symbol for each that is read from data, so that expressions stay short."""
         return self._named(tuple(sizes), self.is_read)
 
+    def name_flags(self, flags: Iterable[Dim]) -> tuple[Dim, ...]:
+        """A symbol for each of the flags that say which axes were chosen at run time."""
+        named = self._named(tuple(flags), lambda flag: isinstance(flag, SymInt))
+        self._flag_symbols.update(symbolic.symbols_of(*named))
+        return named
+
     def name_sizes(self, sizes: Iterable[Dim], signed: bool = False) -> tuple[Dim, ...]:
         """`sizes`, with a symbol for each that holds a decision on run-time axes."""
         return self._named(tuple(sizes), self._is_decided_by_data, signed)
@@ -285,7 +292,7 @@ class Writer:
             )
 
     def _is_decided_by_data(self, size: Dim) -> bool:
-        return not isinstance(size, Symbol) and not self._own_symbols.isdisjoint(symbolic.symbols_of(size))
+        return self.is_read(size) or not self._flag_symbols.isdisjoint(symbolic.symbols_of(size))
 
     def _named(
         self, sizes: tuple[Dim, ...], needs_name: Callable[[Dim], bool], signed: bool = False
@@ -293,7 +300,6 @@ class Writer:
         settled = self._scope.settled
         if fresh := {x: self.symbol(signed) for x in sizes if needs_name(x) and (x, signed) not in settled}:
             self.match(Shape(tuple(fresh)), ShapeType(tuple(fresh.values())))
-            self._own_symbols.update(fresh.values())
             settled.update({(size, signed): symbol for size, symbol in fresh.items()})
         return tuple(settled.get((size, signed), size) for size in sizes)
 
@@ -333,7 +339,6 @@ class Writer:
             )
             symbols = tuple(self.symbol(signed=True) for _ in range(count))
             self._read_symbols.update(symbols)
-            self._own_symbols.update(symbols)
             self.match(ShapeOf(vector, ShapeType(rank=count), contents=True), ShapeType(symbols))
             self._scope.read[tensor] = symbols
         return self._scope.read[tensor]

@@ -42,8 +42,7 @@ def pointwise(function: Callable[..., Operand], *operands: Buffer, name: str = "
 def _index(size: Dim, axis: Axis) -> Dim:
     if size == 1 and axis.extent != 1:
         return 0
-    is_cut = isinstance(size, Compound) and axis.extent in size.operands and _uncut(size) == axis.extent
-    stride = 1 if size == axis.extent or is_cut else 1 - equals(size, 1)
+    stride = 1 if size == axis.extent or _is_limited(size, axis.extent) else 1 - equals(size, 1)
     require(size, "==", choose(stride, axis.extent, 1), "sizes do not broadcast")
     return axis * stride
 
@@ -56,22 +55,20 @@ def _common_size(a: Dim, b: Dim) -> Dim:
     for size in sorted((a, b), key=lambda size: not isinstance(size, int)):
         if equals(size, 1) == 0:
             return size
-    # A table that is cut to the length of a sequence must be long enough for it.
-    if _uncut(a) == b or _uncut(b) == a:
-        return _uncut(a)
+    for limited, size in [(a, b), (b, a)]:
+        if _is_limited(limited, size):
+            return size
     return _either(*_alternatives(a), *_alternatives(b))
 
 
-def _uncut(size: Dim) -> Dim:
-    """What `size` is as long as it reaches no constant limit: `n` for `min(n, 512)`."""
-    if isinstance(size, Compound):
-        operands = tuple(map(_uncut, size.operands))
-        if size.op == "min":
-            operands = tuple(x for x in operands if not (isinstance(x, int) and x > 1)) or operands
-        return symbolic.apply_compound(size.op, operands)
-    if isinstance(size, symbolic.Sum):
-        return symbolic.total(symbolic.product(map(_uncut, atoms)) * c for atoms, c in size.terms.items())
-    return size
+def _is_limited(limited: Dim, size: Dim) -> bool:
+    """Whether `limited` is like `min(size, 512)` or `max(size, 0)`: 1 only if `size` is, so they must agree."""
+    if not isinstance(limited, Compound) or size not in limited.operands:
+        return False
+    limits = [operand for operand in limited.operands if operand != size]
+    if limited.op == "min":
+        return all(symbolic.at_most(2, limit) for limit in limits)
+    return limited.op == "max" and all(symbolic.at_most(limit, 0) for limit in limits)
 
 
 def _either(*sizes: Dim) -> Dim:

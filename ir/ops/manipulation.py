@@ -33,7 +33,8 @@ from tracetune.ir.symbolic import Axis, Dim
 def reshape(x: Buffer, *, shape: tuple[Dim, ...]) -> Buffer:
     require_sizes(shape)
     require(symbolic.product(shape), "==", x.size, "a reshape cannot change the number of elements")
-    return compute(shape, lambda *i: x[symbolic.unflatten(symbolic.flat_index(i, shape), x.shape)], "reshape")
+    extents = [size or 1 for size in x.shape]
+    return compute(shape, lambda *i: x[symbolic.unflatten(symbolic.flat_index(i, shape), extents)], "reshape")
 
 
 @operator
@@ -98,16 +99,36 @@ def strided_slice(
     origins: list[Dim] = [0] * x.rank
     strides: list[Dim] = [1] * x.rank
     for axis, start, end, step in zip(axes_in(axes, x.rank), starts, ends, steps, strict=True):
-        size, backward = x.shape[axis], is_negative(step)
-        distance = symbolic.maximum(step, -step)
-        require(1, "<=", distance, "the step of a slice cannot be 0")
-        first = _bound(start, size, 0, size - backward)
-        length = choose(backward, -1, 1) * (_bound(end, size, -backward, size - backward) - first)
-        shape[axis] = symbolic.ceil_div(symbolic.maximum(length, 0), distance)
-        origins[axis], strides[axis] = first, step
+        require(1, "<=", symbolic.maximum(step, -step), "the step of a slice cannot be 0")
+        origins[axis], shape[axis] = _simplest_range(x.shape[axis], start, end, step)
+        strides[axis] = step
     return compute(
         shape, lambda *i: x[tuple(o + k * s for o, k, s in zip(origins, i, strides, strict=True))], "slice"
     )
+
+
+def _simplest_range(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
+    """Like `_range`, knowing that there is nothing to slice unless the symbols that `size` needs are positive.
+
+    That decides the sign of bounds such as `n - 1`.
+    """
+    symbols = symbolic.in_order(symbol for symbol in symbolic.symbols_of(size) if symbol.low == 0)
+    needed = [n for n in symbols if symbolic.at_most(symbolic.substitute(size, {n: 0}), 0)]
+    raised = (symbolic.substitute(x, {n: n + 1 for n in needed}) for x in (size, start, end, step))
+    first, count = (symbolic.substitute(x, {n: n - 1 for n in needed}) for x in _range(*raised))
+    for n in needed:
+        is_possible = not symbolic.at_most(symbolic.substitute(size, {n: 0}), -1)
+        if is_possible and symbolic.substitute(count, {n: 0}) != 0:
+            return first, clamp(count, 0, size)
+    return first, count
+
+
+def _range(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
+    """The first index of a slice and the number of its elements."""
+    backward = is_negative(step)
+    first = _bound(start, size, 0, size - backward)
+    length = choose(backward, -1, 1) * (_bound(end, size, -backward, size - backward) - first)
+    return first, symbolic.ceil_div(symbolic.maximum(length, 0), symbolic.maximum(step, -step))
 
 
 def _bound(index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tracetune.base.dtypes import DType
@@ -48,11 +48,12 @@ def _skip_layer_norm(node: Node) -> list[Tensor | None]:
 
 
 @converts("EmbedLayerNormalization", domain=MICROSOFT)
-def _embed_layer_norm(node: Node) -> list[Tensor]:
+def embed_layer_norm(node: Node, look_up: Callable[[int, Tensor], Tensor] | None = None) -> list[Tensor]:
+    """`look_up(position, indices)` gives rows of the table that is the input at `position`."""
+    rows = look_up or (lambda position, indices: item_at(node[position], indices))
     batch, length = node[0].dimensions(2)
     places = node.optional(8) or attention.positions(node.writer, length)
-    segments = item_at(node[4], node[1]) if node.optional(1) else None
-    total = _plus(item_at(node[2], node[0]), item_at(node[3], places), segments)
+    total = _plus(rows(2, node[0]), rows(3, places), rows(4, node[1]) if node.optional(1) else None)
     epsilon = node.attrs.get("epsilon", _DEFAULT_EPSILON)
     y = total.apply(normalization.layer_norm, node[5], node[6], axis=2, epsilon=epsilon)
     if mask := node.optional(7):

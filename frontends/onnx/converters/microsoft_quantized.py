@@ -7,7 +7,9 @@ from dataclasses import replace
 from tracetune.base.dtypes import DType
 from tracetune.base.errors import ModelError
 from tracetune.frontends import quantized
+from tracetune.frontends.control import item_at
 from tracetune.frontends.onnx.converters.linear import scaled
+from tracetune.frontends.onnx.converters.microsoft import embed_layer_norm
 from tracetune.frontends.onnx.converters.normalization import softmax
 from tracetune.frontends.onnx.converters.quantization import requantized
 from tracetune.frontends.onnx.converters.windows import averaged
@@ -73,6 +75,18 @@ def _matmul_packed(node: Node) -> Tensor:
     weight = weight.reshape(columns, blocks * block).slice(1, 0, node.attr("K"))
     y = node[0].apply(contraction.matmul, weight.transpose(1, 0))
     return y + node[5] if node.optional(5) else y
+
+
+@converts("QEmbedLayerNormalization", domain=MICROSOFT)
+def _embed_layer_norm(node: Node) -> list[Tensor]:
+    def real(position: int, indices: Tensor | None = None) -> Tensor:
+        x = item_at(node[position], indices) if indices else node[position]
+        scale, zero = node[position + 6].reshape(), node[position + 11].reshape()
+        return x.apply(quantization.dequantize, scale, zero, **_PER_TENSOR)
+
+    return embed_layer_norm(
+        replace(node, inputs=(*node.inputs[:5], real(5), real(6), node.optional(7))), real
+    )
 
 
 @converts("QLinearAdd", "QLinearMul", domain=MICROSOFT)

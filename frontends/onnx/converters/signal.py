@@ -45,7 +45,8 @@ def _dft(node: Node) -> Tensor:
 
 @converts("STFT")
 def _stft(node: Node) -> Tensor:
-    x, window = node[0].reshape(*node[0].dimensions(3)), node.optional(2)
+    x, window = node[0], node.optional(2)
+    x = x.reshape(*x.shape, 1) if x.rank == 2 else x.reshape(*x.dimensions(3))
     length, step = as_shape(node, [node.size(3) if node.optional(3) else node[2].size, node.size(1)])
     if window:
         node.writer.require(window.size, length, "the window and the frames differ in length")

@@ -149,3 +149,10 @@ def test_four_bit_weights(has_zero_points):
     zero = Fixed(integers(RNG, np.uint8, 5, 2)) if has_zero_points else None
     inputs = [floats(2, 40), Fixed(integers(RNG, np.uint8, 5, 3, 8)), Fixed(floats(5, 3)), zero]
     check("MatMulNBits", inputs, K=40, N=5, bits=4, block_size=16)
+
+
+def test_quantized_embeddings():
+    ids = [RNG.integers(0, limit, (2, 5), np.int32) for limit in (9, 2)]
+    tables = [Fixed(integers(RNG, np.uint8, *shape)) for shape in [(9, 8), (7, 8), (2, 8), (8,), (8,)]]
+    scales, zeros = ([Fixed(step * n) for n in range(1, 6)] for step in (np.float32(0.01), np.uint8(40)))
+    check("QEmbedLayerNormalization", [*ids, *tables, FLAGS, *scales, *zeros], outputs=2)

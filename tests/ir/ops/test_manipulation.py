@@ -1,8 +1,15 @@
+import itertools
+
 import numpy as np
 import pytest
 from onnx_graphs import Fixed, assert_same, check_node, floats, pick, run_node, seeds
 
 import tracetune as tt
+from tracetune.base.dtypes import DType
+from tracetune.ir.graph.nodes import Var
+from tracetune.ir.graph.types import TensorType
+from tracetune.ir.ops.manipulation import strided_slice
+from tracetune.ir.symbolic import Symbol, evaluate
 
 
 def some_axes(rng, rank):
@@ -90,3 +97,20 @@ def test_impossible_sizes_are_errors(op, parameters, options, dynamic):
 def test_sizes_past_any_memory_are_errors(shape):
     with pytest.raises(tt.Error):
         run_node("ConstantOfShape", [shape])
+
+
+def test_slices_with_symbolic_bounds_are_right_at_every_size():
+    n, m = Symbol("n"), Symbol("m")
+    bounds = [0, 1, -1, 3, n, n - 1, 1 - n, 2 * n - 1, m, m - 2, -m]
+    for size, start, end in itertools.product([n, 2 * n - 1, n + m, n * m], bounds, bounds):
+        x = Var("x", TensorType((size,), DType.INT64))
+        (count,) = strided_slice(x, axes=(0,), starts=(start,), ends=(end,)).type.shape
+        for values in ({n: a, m: b} for a in (0, 1, 4) for b in (0, 1, 3)):
+            length, first, last = (evaluate(dim, values) for dim in (size, start, end))
+            assert length < 0 or evaluate(count, values) == len(range(length)[first:last])
+
+
+def test_the_sign_of_a_bound_is_decided_by_there_being_something_to_slice():
+    n = Symbol("n")
+    x = Var("x", TensorType((2 * n - 1,), DType.INT64))
+    assert strided_slice(x, axes=(0,), starts=(n - 1,), ends=(2**63 - 1,)).type.shape == (n,)
