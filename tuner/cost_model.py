@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -19,6 +19,10 @@ _MOST_OWN_ROWS = 400
 _FEWEST_ROWS = 6
 # The shared trees are fitted again when the rows have grown by this factor.
 _REFIT_GROWTH = 1.5
+_TREES = 24
+# What carries over to other workloads is coarse; finer trees learn the noise of the ones they saw.
+_SHARED_TREES = {"max_depth": 4, "eta": 0.1, "min_child_weight": 10}
+_OWN_TREES = {"max_depth": 5, "eta": 0.15, "min_child_weight": 0.5}
 
 
 class CostModel(Protocol):
@@ -98,7 +102,7 @@ class BoostedModel:
         if parts:
             features, missed, weights = map(np.concatenate, zip(*parts, strict=True))
             drawn = np.random.default_rng(self._seed).permutation(len(missed))[:MOST_SHARED_ROWS]
-            self._shared = self._train(features[drawn], missed[drawn], weights[drawn], trees=50, depth=6)
+            self._shared = self._train(features[drawn], missed[drawn], weights[drawn], _SHARED_TREES)
         self._shared_rows = self._rows
 
     def _fit_own(self, history: _History) -> None:
@@ -110,20 +114,18 @@ class BoostedModel:
         missed, weights = np.log(costs) - self._prior(features), _weights(costs)
         history.offset = float(np.average(missed, weights=weights))
         if len(costs) >= _FEWEST_ROWS:
-            history.trees = self._train(features, missed - history.offset, weights, trees=20, depth=4)
+            history.trees = self._train(features, missed - history.offset, weights, _OWN_TREES)
         history.is_fitted = True
 
     def _train(
-        self, features: Array, labels: Array, weights: Array, trees: int, depth: int
+        self, features: Array, labels: Array, weights: Array, trees: Mapping[str, float]
     ) -> xgboost.Booster:
         import xgboost
 
         # One thread: OpenMP's would spin on after the fit, while candidates are timed.
         settings = {"nthread": 1, "seed": self._seed, "base_score": 0, "verbosity": 0, "max_bin": 32}
-        shape = {"max_depth": depth, "eta": 5 / trees, "colsample_bynode": 0.5, "min_child_weight": 0.3}
-        return xgboost.train(
-            settings | shape, xgboost.DMatrix(features, labels, weight=weights, nthread=1), trees
-        )
+        data = xgboost.DMatrix(features, labels, weight=weights, nthread=1)
+        return xgboost.train({**settings, **trees, "colsample_bynode": 0.3}, data, _TREES)
 
 
 def _log_estimate(features: Array) -> Array:

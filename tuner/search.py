@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import random
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,9 @@ from tracetune.tuner.sampler import OptunaSampler
 OPTUNA_SAMPLES = 2
 _PARENTS = 6
 _RANDOM_SHARE = 0.15
+_SHORTLIST = 1000
+# By how much a prediction may be too high for each option that has never been measured.
+DOUBT = 0.05
 # A failure teaches the models as a candidate this many times slower than the best would.
 _FAILURE_PENALTY = 10
 
@@ -46,6 +50,7 @@ class Search:
         self._sampler = OptunaSampler(seed)
         self._seeds: list[Entry] = []
         self._fastest: list[tuple[float, Point]] = []
+        self._uses: Counter[tuple[str, int]] = Counter((self.default.point or {}).items())
         # The points handed out last, whose costs may not be known yet.
         self._latest: list[Point] = []
 
@@ -100,7 +105,7 @@ class Search:
         ranked = self.pool.rank(functools.partial(self._model.predict, self._workload))
         chosen = self._take(self._seeds, (count + 1) // 2)
         chosen += self._take(sorted(steps, key=lambda entry: entry.predicted or math.inf), count // 4)
-        chosen += self._take(_varied(ranked), count - len(chosen))
+        chosen += self._take(self._optimistically(ranked[:_SHORTLIST]), count - len(chosen))
         chosen += self._take(ranked, count - len(chosen))
         self._latest = [proposal.candidate.point or {} for proposal in chosen]
         return chosen
@@ -112,8 +117,27 @@ class Search:
                 break
             if entry in self.pool and (candidate := self.pool.take(entry)).fingerprint not in self.tried:
                 self.tried.add(candidate.fingerprint)
+                self._uses.update(entry.point.items())
                 taken.append(Proposal(candidate, entry.predicted))
         return taken
+
+    def _optimistically(self, entries: list[Entry]) -> Iterator[Entry]:
+        """By predicted cost, less a bonus for options that have seldom been tried, kept up to date.
+
+        By prediction alone, the trials would all go to variations of the best that change nothing.
+        """
+        options: dict[tuple[str, int], int] = {}
+        rows = [[options.setdefault(item, len(options)) for item in entry.point.items()] for entry in entries]
+        has_option = np.zeros((len(entries), len(options)), np.float32)
+        for flags, row in zip(has_option, rows, strict=True):
+            flags[row] = 1
+        scores = np.log(np.maximum([entry.predicted or 0 for entry in entries], 1e-30))
+        for _ in entries:
+            doubts = np.array([1 / (1 + self._uses[option]) ** 2 for option in options], np.float32)
+            # No matrix product: its threads would spin on while candidates are timed.
+            best = int(np.argmin(scores - DOUBT * np.sqrt(np.einsum("eo,o->e", has_option, doubts))))
+            scores[best] = np.inf
+            yield entries[best]
 
     def _mutated(self, parent: Point) -> Point:
         """Changes a few knobs, often to a neighbouring option."""
@@ -136,12 +160,3 @@ class Search:
             if 0 <= option < len(self.space.knobs[name])
         ]
         return [entry for entry in steps if entry]
-
-
-def _varied(ranked: list[Entry]) -> Iterator[Entry]:
-    """One of each run of entries that the model cannot tell apart."""
-    previous = None
-    for entry in ranked:
-        if entry.predicted != previous:
-            yield entry
-        previous = entry.predicted

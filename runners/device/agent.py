@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from tracetune.base.target import Target
 from tracetune.codegen.device.agent import (
     GREETING,
-    POOL_FUNCTIONS,
     REQUEST_WORDS,
+    SERVICES,
     Request,
     agent_executable,
 )
@@ -37,14 +37,14 @@ class Agent:
         self.target, self.unit = target, unit_of(target, route)
         executable = agent_executable(target, self.unit == "packets")
         self._link = Link(route, executable, f"qemu-{target.architecture}")
-        self.close = self._link.close
+        self.close, self.interrupt = self._link.close, self._link.interrupt
         self.machine = f"qemu-{target.architecture}" if route.emulator else self._link.machine
         self._address_mask = (1 << int(target.word[1:])) - 1
         self._image_size = 0
         if self._link.receive(len(GREETING)) != GREETING:
             self.close()
             raise DeviceError(f"{route} does not pass bytes through unchanged; is it using a terminal?")
-        self._pool = self._answer(len(POOL_FUNCTIONS))
+        *self._pool, self.clock = self._answer(len(SERVICES))
 
     def address_in(self, word: int) -> int:
         """Where addresses have 32 bits, the rest of a word that holds one is undefined."""
@@ -101,8 +101,8 @@ class Agent:
     ) -> tuple[int, float]:
         """The status of `i32 function(ptr, ptr)` and the cost of one call. After `seconds` it crashes."""
         self._request(Request.CALL, function, first, second, repeats, math.ceil(seconds))
-        status, cost = self._answer(2, seconds)
-        return status, cost / repeats / (1 if self.unit == "packets" else 1e9)
+        status, ticks = self._answer(2, seconds)
+        return status, ((ticks >> 32) % 2**32 if self.unit == "packets" else ticks / 1e9) / repeats
 
     def _system(self, name: str, *arguments: int) -> int:
         padded = (*arguments, *[0] * (6 - len(arguments)))

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from tracetune.base.errors import Error, UsageError
-from tracetune.base.target import Target, host
+from tracetune.base.target import Target
 from tracetune.base.tools import find_tool
 
 # How long a device may stay silent, when it has nothing to compute.
@@ -73,10 +73,6 @@ class Route:
         return (self.transport or self.emulator)[0]
 
 
-def needs_device(target: Target, prefix: str | None) -> bool:
-    return prefix is not None or target.architecture != host().architecture
-
-
 class Link:
     """Every method raises `DeviceError` once the program is gone or silent."""
 
@@ -107,6 +103,12 @@ class Link:
             said += self.receive(1)
         self.machine = f"{ready[1].decode(errors='replace')}-{int(ready[2]):08x}"
         self.send(executable)
+
+    def interrupt(self) -> None:
+        """Makes a call in another thread fail at once."""
+        with contextlib.suppress(ProcessLookupError):
+            if self._process.poll() is None:
+                os.killpg(self._process.pid, signal.SIGTERM)
 
     def send(self, data: bytes | memoryview) -> None:
         left = memoryview(data)
