@@ -36,10 +36,12 @@ from .ir.script.parser import ScriptError as ScriptError
 from .ir.script.parser import parse as parse
 from .ir.script.parser import parse_kernel as parse_kernel
 from .ir.script.printer import show as show
+from .loading import load as load
 from .offloading import register_implementation as register_implementation
 from .runners.cpu import CpuRunner as CpuRunner
+from .runners.device.link import DeviceError as DeviceError
+from .runners.device.runner import DeviceRunner as DeviceRunner
 from .runtime.model import Model as Model
-from .runtime.model import load as load
 from .runtime.registry import register_function as register_function
 from .runtime.values import Shape as Shape
 from .schedules.intrinsics import register_intrinsic as register_intrinsic

@@ -1,6 +1,6 @@
 """The measuring program: a static executable that serves requests on its standard input and output.
 
-It greets with `GREETING` and the addresses of `POOL_FUNCTIONS`. A request is `REQUEST_WORDS`
+It greets with `GREETING` and the addresses of `SERVICES`. A request is `REQUEST_WORDS`
 little-endian 64-bit words, a `Request` and its operands. It ends when its input does.
 """
 
@@ -14,12 +14,13 @@ from tracetune.base.target import Target
 from tracetune.codegen.device import libc
 from tracetune.codegen.device.linker import link_executable
 from tracetune.codegen.device.linux import as_word, define_machine_code, system_call
-from tracetune.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Value, Values, i32, i64
+from tracetune.codegen.llvm.builder import ModuleBuilder, Value, Values, i32, i64
 from tracetune.codegen.llvm.machine import compile_object
 from tracetune.codegen.program.pool import pool_object
 
 GREETING = b"tt-agent"
-POOL_FUNCTIONS = ("tracetune_parallel_for", "tracetune_allocate", "tracetune_free")
+# The last is `i64 ()`, and reads what costs are measured on.
+SERVICES = ("tracetune_parallel_for", "tracetune_allocate", "tracetune_free", "read_clock")
 REQUEST_WORDS = 8
 
 _INPUT, _OUTPUT = 0, 1
@@ -37,7 +38,7 @@ class Request(IntEnum):
 
 @functools.cache
 def agent_executable(target: Target, counts_packets: bool) -> bytes:
-    """A cost is nanoseconds, or with `counts_packets` packets modulo 2 ** 32."""
+    """Its clock counts nanoseconds or, in the upper 32 bits, packets."""
     module = ModuleBuilder(target)
     define_machine_code(module)
     libc.define_allocator(module)
@@ -45,7 +46,8 @@ def agent_executable(target: Target, counts_packets: bool) -> bytes:
         libc.define_threads(module)
     for call, descriptor in (("read", _INPUT), ("write", _OUTPUT)):
         _define_transfer(module, call, descriptor)
-    _Server(module, counts_packets).serve()
+    _define_clock(module, counts_packets)
+    _Server(module).serve()
     # The stack of a new process is aligned otherwise than that of a called function.
     start = 'define void @_start() nounwind "stackrealign" {\ncall void @serve()\nunreachable\n}'
     objects = [compile_object(f"{module}\n{start}", target), pool_object(target)]
@@ -72,19 +74,31 @@ def _define_transfer(module: ModuleBuilder, call: str, descriptor: int) -> None:
     fn.jump("more")
 
 
+def _define_clock(module: ModuleBuilder, counts_packets: bool) -> None:
+    fn, word = module.function("read_clock", "i64", []), module.target.word
+    if counts_packets:
+        # In the upper half, so that a difference is right when the counter has wrapped.
+        count = fn.convert("zext", fn.call("i32", "@count_packets"), "i64")
+        return fn.ret(fn.binary("shl", count, i64(32)))
+    system_call(fn, "clock_gettime", _MONOTONIC, time := fn.alloca(16))
+    seconds, nanoseconds = (
+        fn.resize(fn.load(word, fn.offset(time, i64(n), word), 4), "i64") for n in range(2)
+    )
+    fn.ret(fn.binary("add", fn.binary("mul", seconds, i64(10**9)), nanoseconds))
+
+
 class _Server:
-    def __init__(self, module: ModuleBuilder, counts_packets: bool) -> None:
+    def __init__(self, module: ModuleBuilder) -> None:
         self.fn = module.function("serve", "void", [])
         self._word = module.target.word
-        self._counts_packets = counts_packets
         self._request = self.fn.alloca(8 * REQUEST_WORDS)
 
     def serve(self) -> None:
         fn = self.fn
         system_call(fn, "prlimit64", 0, _CORE_LIMIT, self._stored([i64(0), i64(0)]))
-        for name in POOL_FUNCTIONS:
+        for name in SERVICES:
             fn.module.globals[f"@{name}"] = f"declare void @{name}()"
-        addresses = [fn.convert("ptrtoint", Value("ptr", f"@{name}"), "i64") for name in POOL_FUNCTIONS]
+        addresses = [fn.convert("ptrtoint", Value("ptr", f"@{name}"), "i64") for name in SERVICES]
         self._answer(i64(int.from_bytes(GREETING, "little")), *addresses)
         fn.jump("next")
         fn.start("next")
@@ -129,24 +143,14 @@ class _Server:
         repeats = self._operand(4, "i32")
         # The alarm ends code that hangs, even when nobody is left to end it.
         self._set_alarm(self._operand(5))
-        start = self._now()
+        start = fn.call("i64", "@read_clock")
         (status,) = fn.loop(
             i32(0), repeats, lambda *_: [fn.call("i32", function.text, *arguments)], [i32(0)], True
         )
-        cost = fn.binary("sub", self._now(), start)
+        cost = fn.binary("sub", fn.call("i64", "@read_clock"), start)
         self._set_alarm(as_word(fn, 0))
-        self._answer(fn.resize(status, "i64"), fn.convert("zext", cost, "i64"))
+        self._answer(fn.resize(status, "i64"), cost)
 
     def _set_alarm(self, seconds: Value) -> None:
         zero = as_word(self.fn, 0)
         system_call(self.fn, "setitimer", _REAL_TIMER, self._stored([zero, zero, seconds, zero]))
-
-    def _now(self) -> Value:
-        fn = self.fn
-        if self._counts_packets:
-            return fn.call("i32", "@count_packets")
-        system_call(fn, "clock_gettime", _MONOTONIC, time := fn.alloca(16))
-        seconds, nanoseconds = (
-            fn.resize(fn.load(self._word, fn.offset(time, i64(n), self._word), 4), "i64") for n in range(2)
-        )
-        return fn.binary("add", fn.binary("mul", seconds, i64(10**9)), nanoseconds)

@@ -34,8 +34,8 @@ def link_executable(objects: Sequence[bytes], target: Target) -> bytes:
     return bytes(elf.contents)
 
 
-def link_image(objects: Sequence[bytes], entry: str, target: Target) -> Image:
-    options = "-static", "--omagic", f"--image-base={IMAGE_BASE:#x}", f"--entry={entry}"
+def link_image(objects: Sequence[bytes], entry: str, target: Target, *options: str) -> Image:
+    options += "-static", "--omagic", f"--image-base={IMAGE_BASE:#x}", f"--entry={entry}"
     elf = Elf(link(with_routines(objects, target), *options))
     return Image(elf.image(IMAGE_BASE), elf.entry)
 

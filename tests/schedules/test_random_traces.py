@@ -9,6 +9,7 @@ import random
 
 import numpy as np
 import pytest
+from emulated import emulated
 from random_kernels import SIZES, apply_random_primitives, random_inputs, random_kernel
 from scheduled import compiled
 
@@ -23,12 +24,23 @@ from tracetune.schedules.trace import Trace
 COUNT = int(os.environ.get("RANDOM_TRACES", 200))
 # Without their features, these targets give generic code of their vector width, which runs anywhere.
 TARGETS = [host(), host(), *(Target.parse(name) for name in ("x86-64-v3", "x86-64-v4", "aarch64"))]
+EMULATED = [Target.parse(name) for name in ("hexagon-v68", "hexagon-v69", "hexagon-v73", "cortex-a710")]
+
+
+def cases(count):
+    """A seed and the targets to choose from."""
+    here = [pytest.param(seed, TARGETS, id=f"here-{seed}") for seed in range(count)]
+    away = [pytest.param(seed, EMULATED, id=f"emulated-{seed}") for seed in range(count // 2)]
+    return pytest.mark.parametrize(("seed", "targets"), here + away)
 
 
 def check(rng, schedule, sizes):
-    if any(block.intrinsic and block.intrinsic.features - host().features for block in schedule.blocks):
+    if schedule.target in EMULATED:
+        call = emulated(schedule)
+    elif any(block.intrinsic and block.intrinsic.features - host().features for block in schedule.blocks):
         pytest.skip("this machine lacks the intrinsic")
-    call = compiled(schedule)
+    else:
+        call = compiled(schedule)
     for at_start, values in enumerate(sizes):
         inputs = random_inputs(rng, schedule.kernel, values)
         results = call(inputs, values, rng.choice((1, 3, 16)), bool(at_start % 2))
@@ -42,11 +54,11 @@ def random_sizes(rng, kernel):
     return [[rng.choice((*SIZES, 0, 70)) for _ in kernel.symbols] for _ in range(4)]
 
 
-@pytest.mark.parametrize("seed", range(COUNT))
-def test_random_primitives(seed):
+@cases(COUNT)
+def test_random_primitives(seed, targets):
     rng = random.Random(seed)
     kernel = random_kernel(rng)
-    schedule = Schedule(kernel, rng.choice(TARGETS), lambda _, options: rng.choice(options))
+    schedule = Schedule(kernel, rng.choice(targets), lambda _, options: rng.choice(options))
     apply_random_primitives(rng, schedule, rng.choice((10, 20, 40)))
     replayed = Trace.from_json(json.loads(json.dumps(schedule.trace.to_json()))).replay(
         kernel, schedule.target
@@ -55,10 +67,10 @@ def test_random_primitives(seed):
     check(rng, replayed, random_sizes(rng, kernel))
 
 
-@pytest.mark.parametrize("seed", range(COUNT // 2))
-def test_random_points_of_the_space(seed):
+@cases(COUNT // 2)
+def test_random_points_of_the_space(seed, targets):
     rng = random.Random(seed)
-    kernel, target = random_kernel(rng), rng.choice(TARGETS)
+    kernel, target = random_kernel(rng), rng.choice(targets)
     space = Space(kernel.specialize([rng.choice((*SIZES, 64, 200)) for _ in kernel.symbols]), target, 3)
     knobs = dict(space.knobs)
     point = {name: rng.randrange(len(options)) for name, options in knobs.items()}

@@ -1,0 +1,30 @@
+"""Artifacts as models, wherever their code has to run."""
+
+from __future__ import annotations
+
+import os
+
+from tracetune.base.target import Target, host
+from tracetune.runtime.artifact import Artifact, read_artifact, require_runs_here
+from tracetune.runtime.model import Model
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None, *, remote: str | None = None) -> Model:
+    """Reads an artifact. One for another architecture runs under its emulator, or through `remote`."""
+    artifact = read_artifact(path)
+    if not needs_device(artifact.target, remote):
+        require_runs_here(artifact.target)
+    return model_of(artifact, threads, remote)
+
+
+def model_of(artifact: Artifact, threads: int | None = None, remote: str | None = None) -> Model:
+    if not needs_device(artifact.target, remote):
+        return Model(artifact, threads)
+    # Only now, since it takes the whole code generator.
+    from tracetune.runners.device.model import DeviceModel
+
+    return DeviceModel(artifact, threads, remote)
+
+
+def needs_device(target: Target, remote: str | None) -> bool:
+    return remote is not None or target.architecture != host().architecture
