@@ -198,7 +198,7 @@ def total(dims: Iterable[Dim]) -> Dim:
 
 
 def ceil_div(x: Dim, divisor: Dim) -> Dim:
-    return (x + divisor - 1) // divisor
+    return _divide(x + divisor - 1, divisor)[0] if divisor != 0 else x
 
 
 def minimum(*dims: Dim) -> Dim:
@@ -262,8 +262,8 @@ def unflatten(flat: Dim, shape: Iterable[Dim]) -> tuple[Dim, ...]:
     extents = list(shape)
     indices = []
     for extent in reversed(extents[1:]):
-        indices.append(flat % extent)
-        flat = flat // extent
+        flat, index = _divide(flat, extent)
+        indices.append(index)
     return (flat, *reversed(indices)) if extents else ()
 
 
@@ -367,7 +367,19 @@ def _divide(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
             if interval(fine)[0] >= 0 and interval(fine)[1] < factor:
                 quotient, remainder = _divide(coarse, divisor // factor)
                 return whole + quotient, remainder * factor + fine
+        if (nested := _unnest(rest, divisor)) is not None:
+            return whole + nested, Compound("%", (rest, divisor))
     return whole + Compound("//", (rest, divisor)), Compound("%", (rest, divisor))
+
+
+def _unnest(x: Dim, divisor: int) -> Dim | None:
+    """`(a // m + c) // n` as `(a + c * m) // (m * n)`, which keeps the sizes of strided networks flat."""
+    constant = terms_of(x).get((), 0)
+    inner = x - constant
+    if isinstance(inner, Compound) and inner.op == "//" and isinstance(first := inner.operands[1], int):
+        sizes_only = all(symbol.extent is None for symbol in inner.symbols)
+        return (inner.operands[0] + constant * first) // (first * divisor) if sizes_only else None
+    return None
 
 
 def _recombine(x: Dim) -> Dim:
