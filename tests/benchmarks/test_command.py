@@ -1,0 +1,34 @@
+"""The benchmarks still run, and count work rightly. No figure is checked here."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_case_gives_a_row_with_right_outputs():
+    quick = ["--time", "0", "--rounds", "1", "--round-seconds", "0.01", "--peers", "onnxruntime"]
+    lines = python("-m", "benchmarks", "matmul_integer", *quick).splitlines()
+    headings, _, row = ([cell.strip() for cell in line.split("|")] for line in lines if line.startswith("|"))
+    cells = dict(zip(headings, row, strict=True))
+    assert cells["case"] == "matmul_integer-128x768x768"
+    assert cells["untuned"].endswith("s") and cells["share of limit"].endswith("%")
+
+
+def test_the_work_of_a_strided_convolution(tmp_path):
+    code = f"""
+from pathlib import Path
+from benchmarks import limit, operators
+case = operators.conv(8, 6, 4, 3, 2, Path({str(tmp_path)!r}), groups=2)
+print(*vars(limit.work_of(case.path, case.inputs[""])).values())
+"""
+    outputs, weights = 4 * 4 * 4, 4 * 3 * 3 * 3
+    expected = [2 * outputs * 27, 0, 4 * (6 * 8 * 8 + weights + 4 + outputs)]
+    assert list(map(int, python("-c", code).split())) == expected
