@@ -1,0 +1,1 @@
+"""ATen operators in terms of ours, by family."""

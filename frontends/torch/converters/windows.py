@@ -1,0 +1,171 @@
+"""Convolution, pooling and resampling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tracetune.base.dtypes import DType
+from tracetune.base.errors import ModelError
+from tracetune.frontends.attention import positions
+from tracetune.frontends.torch.node import Node, converts
+from tracetune.frontends.writer import Tensor
+from tracetune.ir import symbolic
+from tracetune.ir.ops import contraction, convolution, elementwise, interpolation, pooling, reduction, resize
+from tracetune.ir.symbolic import Dim
+
+_RESIZE_MODES = {
+    **{f"upsample_nearest{rank}d": "nearest" for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": "nearest" for rank in (1, 2, 3)},
+    **{f"upsample_{name}": "linear" for name in ("linear1d", "bilinear2d", "trilinear3d")},
+    "upsample_bicubic2d": "cubic",
+    "_upsample_bilinear2d_aa": "linear",
+    "_upsample_bicubic2d_aa": "cubic",
+}
+
+
+@converts("convolution")
+def _convolution(
+    node: Node,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    stride: Sequence[int],
+    padding: Sequence[Dim],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    rank = x.rank - 2
+    before, extra = _each(padding, rank), _each(output_padding if transposed else [0], rank)
+    y = x.apply(
+        convolution.conv_transpose if transposed else convolution.conv,
+        weight,
+        strides=_each(stride, rank),
+        dilations=_each(dilation, rank),
+        pads=(*before, *(pad - more for pad, more in zip(before, extra, strict=True))),
+        groups=groups,
+    )
+    return y + bias.reshape(bias.size, *[1] * rank) if bias else y
+
+
+@converts("max_pool2d_with_indices", "max_pool3d_with_indices")
+def _max_pool(
+    node: Node,
+    x: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+) -> list[Tensor]:
+    rank = _rank(node)
+    images = _batched(x, rank)
+    attrs = _geometry(rank, kernel, stride, padding, ceil_mode) | {"dilations": _each(dilation, rank)}
+    if not node.wants(1):
+        return [images.apply(pooling.max_pool, **attrs).reshape(*node.shape)]
+    values, places = node.writer.call_many(pooling.max_pool_with_indices, images, **attrs)
+    plane = node.writer.from_sizes([symbolic.product(images.shape[2:])], ())
+    return [result.reshape(*node.shape) for result in (values, places.apply(elementwise.modulo, plane))]
+
+
+@converts("avg_pool2d", "avg_pool3d")
+def _average_pool(
+    node: Node,
+    x: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    count_padding: bool,
+    divisor: int | None,
+) -> Tensor:
+    rank = _rank(node)
+    attrs = _geometry(rank, kernel, stride, padding, ceil_mode)
+    if divisor and ceil_mode:
+        raise ModelError("divisor_override is not supported with ceil_mode")
+    y = _batched(x, rank).apply(pooling.average_pool, count_padding=bool(count_padding or divisor), **attrs)
+    return (y * symbolic.product(attrs["kernel"]) / divisor if divisor else y).reshape(*node.shape)
+
+
+@converts("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+def _adaptive_average_pool(node: Node, x: Tensor, sizes: Sequence[Dim]) -> Tensor:
+    images = _batched(x, len(sizes))
+    pairs = list(zip(images.shape[2:], sizes, strict=True))
+    if all(isinstance(old, int) and isinstance(new, int) and old % new == 0 for old, new in pairs):
+        kernel = tuple(old // new for old, new in pairs)
+        return images.apply(pooling.average_pool, kernel=kernel, strides=kernel).reshape(*node.shape)
+    for axis, (old, new) in enumerate(pairs, 2):
+        shares = node.tensor(_covers(node, old, new))
+        totals = images.move_axis(axis, -1).apply(contraction.matmul, shares)
+        images = (totals / shares.apply(reduction.reduce_sum, axes=(0,), keepdims=False)).move_axis(-1, axis)
+    return images.reshape(*node.shape)
+
+
+def _covers(node: Node, old: Dim, new: Dim) -> Tensor:
+    """For each of `old` elements and `new` equal parts of them, whether they overlap."""
+    element, part = positions(node.writer, old).reshape(old, 1), positions(node.writer, new)
+    return (element * new < (part + 1) * old) & (part * old < (element + 1) * new)
+
+
+@converts(*(f"{name}.vec" for name in _RESIZE_MODES))
+def _resize(
+    node: Node, x: Tensor, *, scale_factors: Sequence[float] | None, align_corners: bool = False
+) -> Tensor:
+    mode, is_exact, antialias = _RESIZE_MODES[node.name], "exact" in node.name, node.name.endswith("_aa")
+    if mode == "nearest":
+        coordinates = "tf_half_pixel_for_nn" if is_exact else "asymmetric"
+    else:
+        coordinates = "align_corners" if align_corners else "half_pixel"
+    if antialias and align_corners:
+        raise ModelError("antialias is not supported with align_corners")
+    return x.apply(
+        resize.resize,
+        node.writer.constant(scale_factors or [], DType.FLOAT32),
+        axes=tuple(range(2, x.rank)),
+        sizes=node.shape[2:],
+        mode=mode,
+        coordinates=coordinates,
+        rounding="floor",
+        cubic_a=-0.5 if antialias else -0.75,
+        antialias=antialias,
+        exclude_outside=antialias,
+    )
+
+
+@converts("grid_sampler_2d", "grid_sampler_3d")
+def _grid_sample(node: Node, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    return x.apply(
+        interpolation.grid_sample,
+        grid,
+        mode=("linear", "nearest", "cubic")[mode],
+        padding=("zeros", "border", "reflection")[padding],
+        align_corners=align_corners,
+    )
+
+
+def _rank(node: Node) -> int:
+    return 3 if "3d" in node.name else 2
+
+
+def _batched(x: Tensor, rank: int) -> Tensor:
+    return x if x.rank == rank + 2 else x.reshape(1, *x.shape)
+
+
+def _each(values: Sequence[Any] | int, rank: int) -> tuple[Any, ...]:
+    """One value may stand for all the axes."""
+    listed = (values,) if isinstance(values, int) else tuple(values)
+    return listed * rank if len(listed) == 1 else listed
+
+
+def _geometry(
+    rank: int, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int], ceil_mode: bool
+) -> dict[str, Any]:
+    return {
+        "kernel": _each(kernel, rank),
+        "strides": _each(stride or kernel, rank),
+        "pads": _each(padding, rank) * 2,
+        "ceil_mode": ceil_mode,
+    }

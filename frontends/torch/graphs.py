@@ -1,0 +1,219 @@
+"""Writing a functional graph of ATen operators as a function of the graph IR."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from torch import fx
+
+from tracetune.base.dtypes import DType
+from tracetune.base.errors import IRError, ModelError
+from tracetune.frontends.torch.node import Node, convert, converter_for, name_of
+from tracetune.frontends.torch.sizes import SYMBOLIC, Sizes, expression_of
+from tracetune.frontends.torch.tensors import as_array, dtype_of
+from tracetune.frontends.writer import Tensor, Writer
+from tracetune.ir.graph.builder import Builder
+from tracetune.ir.graph.nodes import Module, Tuple, Var
+from tracetune.ir.graph.types import TensorType
+from tracetune.ir.loop.define import unique_name
+from tracetune.ir.ops.sizes import equals
+from tracetune.ir.symbolic import Dim, Symbol
+
+
+@dataclass(frozen=True)
+class Input:
+    """A parameter of the function. `axes` gives names to symbolic sizes."""
+
+    name: str
+    axes: Mapping[int, str] | None = None
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    data: np.ndarray[Any, Any]
+
+
+def import_graph(
+    graph: fx.GraphModule,
+    sources: Sequence[Input | Weight | None],
+    outputs: Mapping[int, str],
+    check: Callable[[Sizes], None] | None = None,
+) -> Module:
+    """`sources` says what each placeholder is, with None for a constant that the graph has built in.
+
+    `outputs` picks results by position and names them. `check` may write checks of the inputs' sizes.
+    """
+    require_supported(graph)
+    examples = [node.meta.get("val") for node in placeholders(graph)]
+    inputs = {n: (x, examples[n]) for n, x in enumerate(sources) if isinstance(x, Input)}
+    known: dict[sympy.Basic, Dim] = {}
+    params = _parameters(inputs, known)
+    writer = Writer(Builder(params.values()))
+    sizes = Sizes(writer, known)
+    _relate_sizes(sizes)
+    values = [
+        writer.tensor(params[n])
+        if n in params
+        else writer.constant(source.data, name=source.name)
+        if isinstance(source, Weight)
+        else example
+        for n, (source, example) in enumerate(zip(sources, examples, strict=True))
+    ]
+    results = _GraphWriter(writer, sizes).run(graph, values, check)
+    atoms = tuple(writer.atom(results[position]) for position in outputs)
+    attrs = {"output_names": tuple(outputs.values())}
+    return Module(
+        {"main": writer.control().function(atoms[0] if len(atoms) == 1 else Tuple(atoms), attrs=attrs)}
+    )
+
+
+def placeholders(graph: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in graph.graph.nodes if node.op == "placeholder"]
+
+
+def require_supported(graph: fx.GraphModule) -> None:
+    if unsupported := sorted(set(map(name_of, _unsupported_operators(graph)))):
+        raise ModelError(f"unsupported operator{'s' * (len(unsupported) > 1)}: {', '.join(unsupported)}")
+
+
+def _unsupported_operators(graph: fx.GraphModule) -> Iterator[Any]:
+    """Those of the graph, its branches and its loops."""
+    for module in graph.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            is_call = node.op.startswith("call") and node.target is not operator.getitem
+            if is_call and not converter_for(node.target) and not _is_arithmetic_on_sizes(node):
+                yield node.target
+
+
+def _is_arithmetic_on_sizes(node: fx.Node) -> bool:
+    """PyTorch has already written such a result as an expression of the symbols."""
+    is_number = isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+    return is_number and not node.meta.get("unbacked_bindings")
+
+
+def _parameters(inputs: Mapping[int, tuple[Input, Any]], known: dict[sympy.Basic, Dim]) -> dict[int, Var]:
+    """Each size expression of the inputs gets a symbol, which is entered in `known`."""
+    named: dict[str, Symbol] = {}
+    for source, example in inputs.values():
+        for axis, name in (source.axes or {}).items():
+            if not (size := expression_of(example.shape[axis])).is_number:
+                known.setdefault(size, named.setdefault(name, Symbol(name)))
+    taken, params = set(named), {}
+    for position, (source, example) in inputs.items():
+        if not isinstance(example, torch.Tensor):
+            params[position] = Var(source.name, TensorType((), _number_type(example)))
+            continue
+        shape: list[Dim] = []
+        for axis, size in enumerate(map(expression_of, example.shape)):
+            if not size.is_number and size not in known:
+                known[size] = Symbol(unique_name(f"{source.name}_{axis}", taken))
+            shape.append(int(size) if size.is_number else known[size])
+        params[position] = Var(source.name, TensorType(tuple(shape), dtype_of(example.dtype)))
+    return params
+
+
+def _relate_sizes(sizes: Sizes) -> None:
+    """An input's size may be derived from a symbol, as `2 * n + 1` is."""
+    for size, symbol in [item for item in sizes.known.items() if not isinstance(item[0], sympy.Symbol)]:
+        del sizes.known[size]
+        if len(new := [x for x in size.free_symbols if x not in sizes.known]) == 1:
+            offset, slope = size.subs(new[0], 0), size.subs(new[0], 1) - size.subs(new[0], 0)
+            sizes.known[new[0]] = (symbol - sizes.dim(offset)) // sizes.dim(slope)
+        sizes.require(equals(symbol, sizes.dim(size)), f"{symbol} must be {sizes.dim(size)}")
+        sizes.known[size] = symbol
+
+
+def _number_type(example: Any) -> DType:
+    if isinstance(example, (bool, torch.SymBool)):
+        return DType.BOOL
+    return DType.FLOAT64 if isinstance(example, (float, torch.SymFloat)) else DType.INT64
+
+
+@dataclass(frozen=True)
+class _GraphWriter:
+    writer: Writer
+    sizes: Sizes
+
+    def run(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], check: Callable[[Sizes], None] | None = None
+    ) -> list[Any]:
+        """The results, with numbers as tensors."""
+        values: dict[fx.Node, Any] = {}
+        for node, value in zip(placeholders(graph), inputs, strict=True):
+            self.writer.name_after(node.name)
+            values[node] = self._received(value, node.meta.get("val"))
+        if check:
+            check(self.sizes)
+
+        def value_of(node: fx.Node) -> Any:
+            return values[node] if node in values else self._number(node.meta["val"])
+
+        *body, output = graph.graph.nodes
+        for node in body:
+            self.writer.name_after(node.name)
+            try:
+                if node.op == "get_attr":
+                    values[node] = self._attribute(operator.attrgetter(node.target)(graph), node.name)
+                elif node.op != "placeholder" and not _is_arithmetic_on_sizes(node):
+                    values[node] = self._call(node, *fx.map_arg((node.args, node.kwargs), value_of))
+            except (IRError, ModelError) as error:
+                raise ModelError(f"{name_of(node.target)} node {node.name!r}: {error}") from None
+        results = output.args[0] if isinstance(output.args[0], (tuple, list)) else output.args[:1]
+        return [self._as_tensor(x, value_of(x) if isinstance(x, fx.Node) else x) for x in results]
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if node.target is operator.getitem:
+            return args[0][args[1]] if node.users else None
+        converter = converter_for(node.target)
+        assert converter is not None
+        result = convert(converter, Node(node, self.writer, self.sizes), args, kwargs)
+        if isinstance(example := node.meta.get("val"), (tuple, list)):
+            return list(map(self._received, result, example))
+        return self._received(result, example)
+
+    def _received(self, value: Any, example: Any) -> Any:
+        """`value` as PyTorch describes it. A symbol that is new takes its value from here."""
+        if not isinstance(value, Tensor) or example is None:
+            return value
+        if not isinstance(example, torch.Tensor):
+            if self.sizes.is_new(example) and not isinstance(example, torch.SymFloat):
+                self.sizes.known[expression_of(example)] = self.writer.sizes(value.astype(DType.INT64))[0]
+            return self._number(example) if isinstance(example, (torch.SymInt, torch.SymBool)) else value
+        if value.rank != example.ndim:
+            raise IRError(f"the result has the shape {value.shape}, where PyTorch has {tuple(example.shape)}")
+        for size, expected in zip(value.shape, example.shape, strict=True):
+            if type(expected) is not int and self.sizes.is_new(expected):
+                self.sizes.known[expression_of(expected)] = size
+        value, shape = value.astype(dtype_of(example.dtype)), tuple(map(self.sizes.dim, example.shape))
+        if shape == value.shape:
+            return value
+        # PyTorch has simplified with what it knows of the ranges, as `min(n, 512)` to `n`.
+        return self.writer.tensor(self.writer.match(self.writer.atom(value), TensorType(shape, value.dtype)))
+
+    def _number(self, example: Any) -> Any:
+        if not isinstance(example, SYMBOLIC):
+            return example
+        return self.sizes.real(example) if isinstance(example, torch.SymFloat) else self.sizes.dim(example)
+
+    def _as_tensor(self, source: Any, value: Any) -> Tensor | None:
+        if value is None or isinstance(value, (Tensor, str)):
+            return value if isinstance(value, Tensor) else None
+        example = source.meta.get("val", value) if isinstance(source, fx.Node) else value
+        return self.writer.scalar(value, _number_type(example))
+
+    def _attribute(self, value: Any, name: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self.writer.constant(as_array(value), name=name)
+        return functools.partial(self._subgraph, value)
+
+    def _subgraph(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+        """What a branch or a loop learns of sizes stays inside it."""
+        return _GraphWriter(self.writer, Sizes(self.writer, dict(self.sizes.known))).run(graph, inputs)
