@@ -49,17 +49,21 @@ class ByteEvaluation(Evaluation):
         return point.lanes.axis in symbolic.symbols_of(*positions)
 
     def store(self, targets: Sequence[Load], results: Sequence[Values], points: Sequence[Point]) -> None:
-        for number, target in enumerate(targets):
+        for target, values in zip(targets, zip(*results, strict=True), strict=False):
+            if not points[0].lanes.width:
+                super().store([target], [[self._natural(value, target.dtype)] for value in values], points)
+                continue
+            vectors = [self._stored(value, target.dtype) for value in values]
+            if any(self._stride(self._address(target, point), point) != 1 for point in points):
+                self._store_interleaved(target, vectors, points)
+                continue
             for run in self._runs(target, points):
-                address, at = self._address(target, points[run[0]]), points[run[0]].lanes
-                if not at.width:
-                    scalar = self._natural(results[run[0]][number], target.dtype)
-                    super().store([target], [[scalar]], [points[run[0]]])
-                elif self._stride(address, points[run[0]]) == 1:
-                    values = [self._stored(results[n][number], target.dtype) for n in run]
-                    memory.store(self.frame, _lane(address, at.axis), values, [points[n].lanes for n in run])
-                else:
-                    raise Unsupported
+                ats = [points[n].lanes for n in run]
+                address = _lane(self._address(target, points[run[0]]), ats[0].axis)
+                memory.store(self.frame, address, [vectors[n] for n in run], ats, target.dtype.bytes)
+
+    def _store_interleaved(self, target: Load, vectors: Values, points: Sequence[Point]) -> None:
+        raise Unsupported
 
     def _runs(self, target: Load, points: Sequence[Point]) -> list[list[int]]:
         """The points, by number, in runs whose results fill one register."""
@@ -217,13 +221,35 @@ class WordEvaluation(ByteEvaluation):
             if stride in (0, size):
                 return self._fetch(address, WORDS if stride else "i32", point)
         if (key := (*self._key(node, point), group)) not in self._values:
-            packed, bits = i32(0), node.dtype.bits
-            for n, member in enumerate(members):
-                part = self.value(node, member)
-                part = self._with("shl", self._with("and", part, 2**bits - 1), n * bits)
-                packed = self.fn.binary("or", *lanes.widened(self.fn, [packed, part]))
-            self._values[key] = packed
+            self._values[key] = self._joined([self.value(node, member) for member in members], node.dtype)
         return self._values[key]
+
+    def _joined(self, parts: Values, dtype: DType) -> Value:
+        """Narrow elements side by side in each word."""
+        word = i32(0)
+        for n, part in enumerate(parts):
+            part = self._with("and", part, 2**dtype.bits - 1) if dtype.is_signed else part
+            word = self.fn.binary(
+                "or", *lanes.widened(self.fn, [word, self._with("shl", part, n * dtype.bits)])
+            )
+        return word
+
+    def _store_interleaved(self, target: Load, vectors: Values, points: Sequence[Point]) -> None:
+        """For rows whose elements take turns in memory, as the operands of a dot product do."""
+        count = 4 // target.dtype.bytes
+        addresses = [self._address(target, point) for point in points]
+        if target.children or any(
+            self._stride(*pair) != count for pair in zip(addresses, points, strict=True)
+        ):
+            raise Unsupported
+        left = {address.offset: n for n, address in enumerate(addresses)}
+        while left:
+            first = next(iter(left))
+            at, rows = points[left[first]].lanes, [left.pop(first + n, None) for n in range(count)]
+            if any(n is None or points[n].lanes != at for n in rows):
+                raise Unsupported
+            word = self._joined([vectors[n] for n in rows if n is not None], target.dtype)
+            memory.store(self.frame, _lane(Address(target.buffer, first), at.axis), [word], [at], 4)
 
     def _natural(self, value: Value, dtype: DType) -> Value:
         return self.fn.convert("trunc", value, f"i{dtype.bits}") if _is_narrow(dtype) else value

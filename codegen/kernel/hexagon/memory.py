@@ -46,9 +46,9 @@ def gather(frame: Frame, address: Address, at: Lanes, size: int) -> Value:
     return fn.load(WORDS, staged, VECTOR_BYTES)
 
 
-def store(frame: Frame, address: Address, values: Values, ats: Sequence[Lanes]) -> None:
-    """Stores vectors that follow each other in memory, and together fill one register at most."""
-    fn, size, width = frame.fn, address.buffer.dtype.bytes, ats[0].width
+def store(frame: Frame, address: Address, values: Values, ats: Sequence[Lanes], size: int) -> None:
+    """Stores `size` bytes of each lane. The vectors follow each other, and fill one register at most."""
+    fn, width = frame.fn, ats[0].width
 
     def packed(parts: Values) -> Value:
         return hvx.words(fn, parts[0]) if width == VECTOR_BYTES else hvx.pack(fn, parts, size)
