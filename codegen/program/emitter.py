@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tracetune.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Value, i64
+from tracetune.codegen.llvm.builder import NULL, FunctionBuilder, ModuleBuilder, Value, i64
 from tracetune.runtime.boxes import Word
 from tracetune.runtime.native import Context
-
-NULL = Value("ptr", "null")
 
 # A frame is a tuple of its registers, followed by its heap. Its OWNER is the caller's frame.
 NEXT_BLOCK = Word.TAG
@@ -47,16 +45,6 @@ class Emitter(FunctionBuilder):
 
     def is_null(self, pointer: Value) -> Value:
         return self.compare("icmp eq", pointer, NULL)
-
-    def ret(self, value: Value | None = None) -> None:
-        self.line(f"ret {value or 'void'}")
-
-    def ret_if(self, condition: Value, value: Value | None = None) -> None:
-        leave, stay = self.fresh("b"), self.fresh("b")
-        self.jump_if(condition, leave, stay)
-        self.start(leave)
-        self.ret(value)
-        self.start(stay)
 
     def checked(self, op: str, left: Value, right: Value) -> tuple[Value, Value]:
         """The result of `sadd` or `smul`, and whether it overflowed."""

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 
 from tracetune.base.dtypes import DType
 from tracetune.base.target import Target
-from tracetune.codegen.llvm.builder import ModuleBuilder, Value, i32, i64
-from tracetune.codegen.program.emitter import NEXT_BLOCK, NULL, Emitter
+from tracetune.codegen.llvm.builder import NULL, ModuleBuilder, Value, i32, i64
+from tracetune.codegen.program.emitter import NEXT_BLOCK, Emitter
 from tracetune.runtime import instructions as vm
 from tracetune.runtime.boxes import Word
 from tracetune.runtime.compiled import RESUME, RUN

@@ -120,7 +120,8 @@ print(*sys.modules)
         [sys.executable, "-c", script], cwd=saved.parent, capture_output=True, text=True, check=True
     )
     modules = run.stdout.split()
-    assert {name.split(".")[1] for name in modules if name.startswith("tracetune.")} == {"base", "runtime"}
+    ours = {name.split(".")[1] for name in modules if name.startswith("tracetune.")}
+    assert ours == {"base", "loading", "runtime"}
     packages = {name.partition(".")[0] for name in modules if not name.startswith("_")}
     assert packages - sys.stdlib_module_names - {"cython_runtime"} == {"llvmlite", "numpy", "tracetune"}
 
