@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
@@ -68,21 +67,12 @@ def _demonstrate(folder: Path, time: float, threads: int | None) -> None:
     tuned = tt.load(folder / "encoder.tt", threads)
 
     output.say("\n4. Checking and timing\n")
-    reference = ReferenceEvaluator(network)
-    calls: dict[str, Callable[..., Any]] = {
-        "ONNX's NumPy reference": lambda x: reference.run(None, {"x": x}),
-        "untuned": untuned,
-        "tuned": tuned,
-    }
-    error = relative_error([tuned(x)], list(calls["ONNX's NumPy reference"](x)))
+    error = relative_error([tuned(x)], list(ReferenceEvaluator(network).run(None, {"x": x})))
     output.say(f"The result differs from ONNX's NumPy reference by {error:.1e} of the largest value.")
     if not error <= _TOLERANCE:
         output.note(f"error: that is more than {_TOLERANCE}, which is a fault in tracetune")
         raise typer.Exit(1)
-    seconds = best_in_turns(
-        {name: partial(median_seconds, partial(call, x), 0.3) for name, call in calls.items()}
-    )
-    rows = [
-        (name, output.cost(cost), output.ratio(cost / seconds["tuned"])) for name, cost in seconds.items()
-    ]
-    output.print_table(("model", ">time", ">speed-up of tuned"), rows)
+    timers = {model: partial(median_seconds, partial(model, x)) for model in (untuned, tuned)}
+    before, after = best_in_turns(timers).values()
+    output.say(f"A call takes {output.cost(after)}, against {output.cost(before)} untuned.")
+    output.say(f"The speed-up is {output.ratio(before / after)}; untuned kernels use an analytic default.")

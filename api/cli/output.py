@@ -63,8 +63,8 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """For a terminal. A heading that starts with `>` marks a column of figures, which is never cut."""
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], cut: bool) -> Table:
+    """For a terminal. Long text is `cut` or wrapped; a heading that starts with `>` marks figures."""
     from rich.table import Column, Table
     from rich.text import Text
 
@@ -74,14 +74,16 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     ]
     result = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        result.add_row(*(Text(_cell(value), no_wrap=True, overflow="ellipsis") for value in row))
+        result.add_row(
+            *(Text(_cell(value), no_wrap=cut, overflow="ellipsis" if cut else "fold") for value in row)
+        )
     return result
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Fitted to a terminal. Elsewhere nothing is cut, and Rich, which takes 1 ms a row, is not needed."""
+    """Fitted to a terminal. Elsewhere a row is one line, printed without Rich, which is slow."""
     if on_terminal():
-        console().print(table(headings, rows))
+        console().print(table(headings, rows, cut=False))
         return
     cells = [
         [heading.lstrip(">") for heading in headings],

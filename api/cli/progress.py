@@ -73,6 +73,8 @@ def _heading(progress: Progress) -> str:
 
 def _status(progress: Progress) -> str:
     left = "" if progress.seconds_left is None else f", {max(progress.seconds_left, 0):.0f} s left"
+    if not progress.cost:
+        return f"{output.count(progress.trials, 'trial')} recorded{left}"
     return (
         f"{output.count(progress.trials, 'trial')} recorded, {progress.failed} failed, kernels take "
         f"{output.cost(progress.cost, progress.unit)} ({output.ratio(progress.speedup)}){left}"
@@ -86,7 +88,7 @@ def _screen(progress: Progress, peak: float | None, height: int) -> RenderableTy
 
     shown = progress.tasks[: max(1, height - 7)]
     parts: list[RenderableType] = [Text(output.plain(_heading(progress)), "bold")]
-    parts.append(output.table(HEADINGS, task_rows(shown, progress.unit, peak)))
+    parts.append(output.table(HEADINGS, task_rows(shown, progress.unit, peak), cut=True))
     if hidden := len(progress.tasks) - len(shown):
         parts.append(Text(f"and {hidden} lighter", "dim"))
     parts.append(Text(_status(progress)))
