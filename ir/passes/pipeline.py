@@ -20,6 +20,7 @@ from tracetune.ir.passes.names import assign_names
 from tracetune.ir.passes.offload import offload_graph_patterns, offload_loop_patterns
 from tracetune.ir.passes.quantized.fusion import fuse_quantized
 from tracetune.ir.passes.siblings import merge_sibling_layers
+from tracetune.ir.passes.unsigned_weights import unsign_weights
 from tracetune.ir.passes.views import absorb_views, reshape_as_view
 from tracetune.ir.passes.weight_lifting import lift_weights
 from tracetune.ir.passes.weight_packing import pack_weights
@@ -47,6 +48,7 @@ def lowering(target: Target, evaluate: Evaluator = evaluate_in_numpy) -> Sequenc
             reshape_as_view,  # Permutations may have cancelled.
             offload_loop_patterns,  # Fused kernels may match now.
             canonicalize_kernels,
+            unsign_weights(target),
             pack_weights(target),
             share_common_subexpressions,  # A shared weight is packed once.
             fold_constants(evaluate),
