@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -59,6 +60,7 @@ def register_implementation(
     if isinstance(implementation, Kernel):
         offload = Offload(pattern, implementation, check)
     elif callable(implementation):
+        _check_parameters(pattern, implementation)
         name = name or _names.fresh(f"{pattern.name}.{getattr(implementation, '__name__', 'function')}")
         register_function(name, lambda *args: implementation(*map(_absent_as_none, args)))
         offload = Offload(pattern, name, check)
@@ -66,6 +68,21 @@ def register_implementation(
         raise UsageError(f"an implementation is a function or a Kernel, not {type(implementation).__name__}")
     OFFLOADS.append(offload)
     return Registration(offload)
+
+
+def _check_parameters(pattern: Composite | Kernel, implementation: Callable[..., Any]) -> None:
+    if isinstance(pattern, Kernel):
+        names = tuple(buffer.name for buffer in pattern.inputs)
+    elif pattern.arguments and not pattern.parameters:
+        return
+    else:
+        names = pattern.parameters or pattern.pattern.operand_names
+    try:
+        inspect.signature(implementation).bind(*names)
+    except ValueError:
+        return  # Some built-in functions do not tell their signature.
+    except TypeError as error:
+        raise UsageError(f"an implementation of {pattern.name} takes {', '.join(names)}: {error}") from None
 
 
 def _absent_as_none(argument: Any) -> Any:

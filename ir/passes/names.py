@@ -105,7 +105,7 @@ class Names(Mapping[Part, Label]):
         parts, kind = operands(value), _kind(value)
         wish = var.name if var.name not in _NAMELESS else kind
         if isinstance(value, nodes.TupleItem) and var.name in _NAMELESS and value.source in self._labels:
-            wish = f"{self._labels[value.source].name}.{value.index}"  # type: ignore[index]
+            wish = f"{self._labels[value.source].name}.{value.index}"
         roles = tuple(self._roles(value))
         name = self._name(var, wish, kind, roles)
         for operand, role in zip(parts, roles, strict=True):

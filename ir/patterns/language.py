@@ -172,7 +172,8 @@ class _Computation(Pattern):
 
     def _fits(self, value: Value, definitions: Definitions, so_far: Partial) -> Iterator[Partial]:
         if isinstance(value, Var) and value in definitions:
-            value, so_far = definitions[value], replace(so_far, inside=so_far.inside | {value})
+            so_far = replace(so_far, inside=so_far.inside | {value})
+            value = definitions[value]
         for order in self.orders(value):
             if len(order) == len(self.children):
                 yield from self._rest(0, order, definitions, so_far)

@@ -88,7 +88,8 @@ def _conv_bias(space: int) -> Composite:
         ]
 
     conv = call("conv", _tensor("x", has_rank), _tensor("weight", has_rank)).named("conv")
-    return Composite(f"conv{space}d_bias", conv + _tensor("bias"), is_per_filter, arguments)
+    parameters = ("x", "weight", "bias", "strides", "pads", "dilations", "groups")
+    return Composite(f"conv{space}d_bias", conv + _tensor("bias"), is_per_filter, arguments, parameters)
 
 
 def _linear(with_bias: bool) -> Composite:
@@ -112,8 +113,10 @@ def _linear(with_bias: bool) -> Composite:
     )
     product = (_tensor("x") @ weight).named("product")
     if with_bias:
-        return Composite("linear_bias", product + _tensor("bias"), is_per_column, arguments)
-    return Composite("linear", product, None, arguments)
+        return Composite(
+            "linear_bias", product + _tensor("bias"), is_per_column, arguments, ("x", "weight", "bias")
+        )
+    return Composite("linear", product, None, arguments, ("x", "weight"))
 
 
 def _gelu(approximate: bool) -> Composite:
@@ -168,7 +171,9 @@ def _layer_norm() -> Composite:
     deviation = call("sqrt", mean(square, "variance") + _single("epsilon"))
     scaled = (centred / deviation | centred * call("reciprocal", deviation)) * scale
     whole = (call("layer_norm", x, scale, bias) | call("layer_norm", x, scale)).named("whole")
-    return Composite("layer_norm", whole | scaled + bias | scaled, check, arguments)
+    return Composite(
+        "layer_norm", whole | scaled + bias | scaled, check, arguments, ("x", "scale", "bias", "epsilon")
+    )
 
 
 def _attention() -> Composite:
@@ -201,7 +206,8 @@ def _attention() -> Composite:
     )
     scores = scaled((query @ key).named("product"), "scores")
     weights = call("softmax", scores + _tensor("mask") | scores).named("weights")
-    return Composite("attention", weights @ _tensor("value", is_batch), check, arguments)
+    parameters = ("query", "key", "value", "mask", "scale")
+    return Composite("attention", weights @ _tensor("value", is_batch), check, arguments, parameters)
 
 
 def _embedding() -> Composite:

@@ -49,13 +49,14 @@ class Composite:
     """A pattern with a name. `check` can veto a match.
 
     An implementation gets the pattern's named operands from left to right, or else `arguments(match)`,
-    which may compute them so that all the forms of a composite look alike.
+    which may compute them so that all the forms of a composite look alike. `parameters` names those.
     """
 
     name: str
     pattern: Pattern
     check: Callable[[Match], object] | None = None
     arguments: Callable[[Match], Sequence[Value | None]] | None = None
+    parameters: tuple[str, ...] = ()
 
 
 def find_matches(function: Function, composites: Iterable[Composite]) -> list[Match]:

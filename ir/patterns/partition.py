@@ -62,7 +62,7 @@ def _as_function(match: Match) -> tuple[Function, tuple[Value, ...]]:
     """The function, whose parameters are the named operands and then any others, and its arguments."""
     body = Body((Block(match.bindings, dataflow=True, outputs=(match.result,)),), match.result)
     named = {match[name]: name for name in match.composite.pattern.operand_names if name in match}
-    unnamed = {var: var.name for var in free_variables(body) if var not in named}
+    unnamed: dict[Value, str] = {var: var.name for var in free_variables(body) if var not in named}
     params: dict[Value, Var] = {value: Var(name, value.type) for value, name in {**named, **unnamed}.items()}
     bound = relations.bare_symbols(*(param.type for param in params.values()))
     if missing := tuple(symbol for symbol in used_symbols(body) if symbol not in bound):

@@ -23,7 +23,8 @@ from tracetune.ir.symbolic import Symbol
 
 # What a function can call beside operators. Nothing else that can be called may have such a name.
 FORMS = frozenset(
-    {"const", "weight", "shape", "shape_of", "to_shape", "view", "match_cast", "extern", "closure", "output"} | {"flat"}
+    {"const", "weight", "shape", "shape_of", "to_shape", "view", "match_cast", "extern", "closure", "output"}
+    | {"flat"}
 )
 MAX_INLINE_ELEMENTS = 16
 

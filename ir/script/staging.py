@@ -6,6 +6,7 @@ for each iteration, and each assignment then makes a new version of a whole buff
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,9 @@ from tracetune.ir.script.namer import UniqueNames
 from tracetune.ir.symbolic import Axis, Dim, Symbol
 
 _REDUCTIONS = {"add": "sum", "sub": "sum", "mul": "product", "min": "min", "max": "max"}
+# In nodes of an expression. A variable that is not copied takes an element for each iteration.
+_MAX_COPIED_UPDATE = 32
+_MAX_COPIED_VARIABLE = 256
 
 
 class _Irregular(Exception):
@@ -206,13 +210,18 @@ class _Versions:
                 return node
             if (version := self.current.get(node.buffer)) is None:
                 raise IRError(f"this reads {node.buffer.name} before anything writes it")
-            if version.reducer or not (node.buffer in self.variables or node.buffer is target):
+            if version.reducer or not self.is_copied(version, node.buffer, target):
                 return Load(version.outputs[0], node.indices)
             if (key := (node.buffer, node.indices)) not in copies:
                 copies[key] = _moved(version.values[0], dict(zip(version.axes, _static(node), strict=True)))
             return copies[key]
 
         return expr.rewrite([root], rule)[0]
+
+    def is_copied(self, version: Stage, buffer: Buffer, target: Buffer) -> bool:
+        """Each update copies the one before it, so a long run of them is cut to keep the work linear."""
+        limit = _MAX_COPIED_VARIABLE if buffer in self.variables else _MAX_COPIED_UPDATE * (buffer is target)
+        return next(itertools.islice(expr.walk(*version.values), limit, None), None) is None
 
     def stages(self) -> list[Stage]:
         live = [stage for stage in live_stages(self.made, self.outputs) if isinstance(stage, Stage)]

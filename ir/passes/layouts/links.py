@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections import defaultdict
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
@@ -48,10 +50,10 @@ def _reached_from(output: Buffer, kernel: Kernel) -> dict[Buffer, set[tuple[int,
     reached[output] = {(dim, dim) for dim in range(output.rank)}
     for stage in reversed(kernel.stages):
         if not isinstance(stage, Stage):
-            # Written loops have no index maps to follow. A sort, say, keeps the shape.
-            for result in stage.outputs:
-                for buffer in stage.reads:
-                    reached[buffer] |= reached[result] if buffer.shape == result.shape else set()
+            # Written loops have no index maps to follow. Those of a sort or a scan work along one axis.
+            for result, buffer in itertools.product(stage.outputs, stage.reads):
+                if buffer.rank == result.rank and sum(map(operator.ne, buffer.shape, result.shape)) <= 1:
+                    reached[buffer] |= reached[result]
             continue
         moved = {(stage.axes[dim], end) for result in stage.outputs for dim, end in reached[result]}
         for load in stage.loads:

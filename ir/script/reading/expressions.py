@@ -244,9 +244,7 @@ def _fold(node: ast.AST, op: str, left: Any, right: Any) -> Any:
     if is_size(left) and is_size(right) and op in ("min", "max", *SIZE_OPERATORS.values()):
         # A symbolic integer cannot be divided by something negative.
         signed = any(symbol.low < 0 for symbol in symbolic.symbols_of(right))
-        return (
-            None if signed and op in ("floordiv", "mod") else combine_sizes(node, op, left, right)
-        )
+        return None if signed and op in ("floordiv", "mod") else combine_sizes(node, op, left, right)
     if op in _ON_NUMBERS and not isinstance(left, symbolic.SymInt) and not isinstance(right, symbolic.SymInt):
         return _ON_NUMBERS[op](left, right) if right or op != "div" else fail(node, "division by zero")
     return None

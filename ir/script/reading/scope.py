@@ -33,7 +33,13 @@ DTYPES = {str(dtype): dtype for dtype in DType}
 NUMBERS = {"inf": math.inf, "nan": math.nan}
 # The annotations that make a parameter a symbol, and whether that may be negative.
 SYMBOL_KINDS = {"Size": False, "Index": True}
-SIZE_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "floordiv", ast.Mod: "mod"}
+SIZE_OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+}
 MAX_TERMS = 500
 _MAX_INTEGER = 2**64
 _TOO_LARGE = f"a size cannot have more than {MAX_TERMS} terms or factors when multiplied out"

@@ -197,11 +197,14 @@ class ValueReader:
                 node,
                 f"the arguments do not tell {missing[0]}; pass it as {kernel.name}(..., {missing[0]}=...)",
             )
-        for position, (arg, type) in enumerate(zip(args, types, strict=True)):
-            type = relations.substitute_type(type, known)
+        for position, (arg, general) in enumerate(zip(args, types, strict=True)):
+            type = relations.substitute_type(general, known)
             if not flat[position] and relations.conflicts(type, arg.type):
                 name = kernel.inputs[position].name
-                fail(given[position], f"{name} of {kernel.name} is {show_type(type)}, not {show_type(arg.type)}")
+                fail(
+                    given[position],
+                    f"{name} of {kernel.name} is {show_type(type)}, not {show_type(arg.type)}",
+                )
             if not flat[position] and not relations.covers(type, arg.type):
                 args[position] = infer.match_cast(arg, type)
         return infer.kernel_call(kernel, *args, sizes=[known[symbol] for symbol in kernel.symbols])
@@ -213,7 +216,9 @@ class ValueReader:
             case "shape":
                 return nodes.Shape(self.scope.dims(arguments(node, "shape(sizes)", 0, -1)))
             case "shape_of" | "to_shape":
-                return infer.shape_of(self.value(arguments(node, f"{name}(tensor)", 1)[0]), name == "to_shape")
+                return infer.shape_of(
+                    self.value(arguments(node, f"{name}(tensor)", 1)[0]), name == "to_shape"
+                )
             case "const":
                 return self._constant(node)
             case "weight":

@@ -31,7 +31,14 @@ def main(x: float32[n, m], y: float32[m], flag: bool[()]):
 
 def test_names_do_not_count():
     renamed = PROGRAM
-    for old, new in [("first", "u"), ("scale", "f"), ("[n, m]", "[z, m]"), ("(n)", "(z)"), ("flag", "c"), ("out", "o")]:
+    for old, new in [
+        ("first", "u"),
+        ("scale", "f"),
+        ("[n, m]", "[z, m]"),
+        ("(n)", "(z)"),
+        ("flag", "c"),
+        ("out", "o"),
+    ]:
         renamed = renamed.replace(old, new)
     assert structural_equal(parse(PROGRAM), parse(renamed))
     assert structural_hash(parse(PROGRAM)) == structural_hash(parse(renamed))
@@ -83,5 +90,7 @@ def test_hashes_are_the_same_in_another_process():
         "from tracetune.ir.graph.structural import structural_hash as hash\n"
         "print(hash(parse(sys.stdin.read())))"
     )
-    printed = subprocess.run([sys.executable, "-c", code], input=PROGRAM, capture_output=True, text=True, check=True)
+    printed = subprocess.run(
+        [sys.executable, "-c", code], input=PROGRAM, capture_output=True, text=True, check=True
+    )
     assert printed.stdout.strip() == structural_hash(parse(PROGRAM))

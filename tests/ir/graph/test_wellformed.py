@@ -31,7 +31,9 @@ def arm(*bindings, result):
 
 
 cast = Var("cast", TensorType((k,), "float32"))
-BRANCHING = nodes.If(nodes.Scalar(1), arm((cast, nodes.MatchCast(x, cast.type)), result=x), arm(result=x), VECTOR)
+BRANCHING = nodes.If(
+    nodes.Scalar(1), arm((cast, nodes.MatchCast(x, cast.type)), result=x), arm(result=x), VECTOR
+)
 
 FAULTS = {
     "z is not defined here": function((y, relu(z))),
@@ -47,7 +49,9 @@ FAULTS = {
     "the symbol k is not bound here": function((y, BRANCHING), result=nodes.Shape((k,))),
     "k appears only inside expressions": function(params=(x, Var("w", TensorType((2 * k,)))), result=x),
     "there is no function g": function(result=nodes.GlobalRef("g", FunctionType())),
-    "said to be int8[n], but is float32[n]": function((Var("w", TensorType((n,), "int8")), relu(x)), result=x),
+    "said to be int8[n], but is float32[n]": function(
+        (Var("w", TensorType((n,), "int8")), relu(x)), result=x
+    ),
     "twice takes 1 arguments, not 2": function((y, nodes.KernelCall(KERNEL, (x, x), (n,), VECTOR))),
     "reads t before it is written": replace(KERNEL, stages=KERNEL.stages[::-1]),
     "uses m without defining it": replace(KERNEL, symbols=()),

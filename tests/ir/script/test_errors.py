@@ -20,7 +20,10 @@ MISTAKES = [
     (F + "    y: ^float32[n, 5] = x\n    return y", "the value is float32[n, 4], not float32[n, 5]"),
     (F + "    y: float32[^m, 4] = x\n    return y", "unknown name m"),
     (F + "    é = x\n    return é + ^y", "unknown name y"),
-    (F + "    with dataflow():\n        a = exp(x)\n        b = exp(a)\n        output(b)\n    return ^a", "not an output"),
+    (
+        F + "    with dataflow():\n        a = exp(x)\n        b = exp(a)\n        output(b)\n    return ^a",
+        "not an output",
+    ),
     (F + "    with dataflow():\n        ^a = extern('f', x)\n    return a", "cannot hold"),
     (F + "    ^for i in range(3):\n        x = exp(x)\n    return x", "loops belong in a @kernel"),
     (F + "    if ^x:\n        return x\n    return x", "one element"),
@@ -155,7 +158,19 @@ def test_damaged_scripts_parse_or_get_a_script_error():
     parse(SAMPLE)
     tokens = re.findall(r"\w+(?:\.\d+)?|\s+|.", SAMPLE)
     words = [n for n, token in enumerate(tokens) if token[0].isalnum()]
-    choices = [*(tokens[n] for n in words), "()", "None", "-1", "1.5", "'a'", "(n, 1)", "x.shape", "True", "[1]", "*s"]
+    choices = [
+        *(tokens[n] for n in words),
+        "()",
+        "None",
+        "-1",
+        "1.5",
+        "'a'",
+        "(n, 1)",
+        "x.shape",
+        "True",
+        "[1]",
+        "*s",
+    ]
     draw, refused = random.Random(0), 0
     for _ in range(1500):
         damaged = list(tokens)

@@ -30,7 +30,9 @@ def test_minilm_round_trips_before_and_after_lowering(tmp_path):
 @pytest.mark.parametrize("dtype", DType)
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 1, 4), (40,)])
 def test_constants_keep_every_bit(dtype, shape):
-    bits = np.random.default_rng(1).integers(0, 2 if dtype is DType.BOOL else 256, (*shape, dtype.bytes), np.uint8)
+    bits = np.random.default_rng(1).integers(
+        0, 2 if dtype is DType.BOOL else 256, (*shape, dtype.bytes), np.uint8
+    )
     data = bits.view(dtype.numpy).reshape(shape).T
     again = parse(show(Builder().function(Constant(data)))).main.body.result.data
     assert (again.dtype, again.shape, again.tobytes()) == (data.dtype, data.shape, data.tobytes())
@@ -51,7 +53,10 @@ def test_a_weight_must_be_what_the_script_says(wrong):
 
 @pytest.mark.parametrize(
     "saved",
-    [DENSE.encode("utf-8-sig"), *(DENSE.replace(*pair).encode() for pair in [("\n", "\r\n"), ("\n", "\r"), ("    ", "\t")])],
+    [
+        DENSE.encode("utf-8-sig"),
+        *(DENSE.replace(*pair).encode() for pair in [("\n", "\r\n"), ("\n", "\r"), ("    ", "\t")]),
+    ],
 )
 def test_files_as_editors_save_them_are_models(saved, tmp_path):
     (tmp_path / "dense.py").write_bytes(saved)
@@ -72,7 +77,10 @@ def test_damaged_files_are_refused(tmp_path):
     weights.unlink()
     with pytest.raises(tt.Error, match=r"dense\.py, line 1, .* no weight"):
         load_script(path)
-    for content, reason in [(DENSE.encode("utf-16"), "not UTF-8"), (b"def f():\n return 1", "no function called main")]:
+    for content, reason in [
+        (DENSE.encode("utf-16"), "not UTF-8"),
+        (b"def f():\n return 1", "no function called main"),
+    ]:
         path.write_bytes(content)
         with pytest.raises(tt.Error, match=reason):
             load_script(path)

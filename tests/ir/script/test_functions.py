@@ -35,7 +35,9 @@ def test_nested_calls_and_signs_are_normalised():
     assert [b.value.op.name for b in parse(text).main.body.blocks[0].bindings] == [
         *("transpose", "matmul", "multiply", "add", "relu", "subtract")
     ]
-    np.testing.assert_allclose(built(text)(X), -(np.maximum(X @ X.T * 0.5 + [1, -2, 3], 0) - 1) / 3, rtol=1e-5)
+    np.testing.assert_allclose(
+        built(text)(X), -(np.maximum(X @ X.T * 0.5 + [1, -2, 3], 0) - 1) / 3, rtol=1e-5
+    )
 
 
 def test_shapes_are_not_tuples():

@@ -3,6 +3,7 @@ import textwrap
 
 import numpy as np
 import pytest
+from random_kernels import random_kernel
 from scripts import check_kernel, round_trip
 
 import tracetune as tt
@@ -150,7 +151,10 @@ REGULAR = {
         """,
     ),
     "reversed": (VECTOR, "for i in range(n - 1, -1, -1):\n    y[i] = x[n - 1 - i]"),
-    "flattened": ("x: float32[n, m], y: Out[float32[n * m]]", "for i, j in grid(n, m):\n    y[i * m + j] = x[i, j]"),
+    "flattened": (
+        "x: float32[n, m], y: Out[float32[n * m]]",
+        "for i, j in grid(n, m):\n    y[i * m + j] = x[i, j]",
+    ),
     "fused and split": (
         "x: float32[24], y: Out[float32[4, 6]]",
         "for a, b in grid(3, 8):\n    f = a * 8 + b\n    y[f // 6, f % 6] = x[f]",
@@ -227,7 +231,9 @@ def test_other_loops_run_as_written(name):
     written = check_kernel(text, n=9)
     assert [type(stage) for stage in written.stages] == [LoopStage]
     x = np.random.default_rng(1).standard_normal(33).astype(np.float32)
-    np.testing.assert_allclose(tt.build(parse(text))(x), evaluate(written, [x], [33])[0], rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(
+        tt.build(parse(text))(x), evaluate(written, [x], [33])[0], rtol=1e-5, atol=1e-6
+    )
 
 
 def random_nest(seed):
@@ -270,14 +276,17 @@ def test_random_loops_compute_what_python_does():
 
 
 def checks(written):
-    return [node for stage in written.stages for node in expr.walk(*stage.values) if isinstance(node, expr.Check)]
+    return [
+        node for stage in written.stages for node in expr.walk(*stage.values) if isinstance(node, expr.Check)
+    ]
 
 
 def test_accesses_that_are_proved_in_range_cost_nothing():
     body = """
         assert n <= m
         for i in range(n):
-            y[i] = (x[i - 1] if i > 0 else 0) + (x[i + 1] if i + 1 < n else 0) + x[i // 2] + x[(i + 3) % n] + z[i]
+            beside = (x[i - 1] if i > 0 else 0) + (x[i + 1] if i + 1 < n else 0)
+            y[i] = beside + x[i // 2] + x[(i + 3) % n] + z[i]
     """
     assert not checks(check_kernel(kernel(f"z: float32[m], {VECTOR}", body), n=5, m=6))
 
@@ -322,6 +331,16 @@ def test_a_size_that_no_tensor_tells_is_a_parameter():
     model = tt.build(parse(kernel(params, "for i, j in grid(n * 3, 4):\n    y[i, j] = x[i * 4 + j] * n")))
     x = np.arange(24, dtype=np.float32)
     np.testing.assert_array_equal(model(x, 2), x.reshape(6, 4) * 2)
+
+
+def test_random_kernels_round_trip():
+    for seed in range(100):
+        round_trip(random_kernel(np.random.default_rng(seed))[0])
+
+
+def test_a_long_run_of_updates_is_cut_into_stages():
+    updates = "    y[i] = y[i] * 0.5 + v\n    if y[i] > 0:\n        v = v * 0.9 - x[i]\n" * 60
+    check_kernel(kernel(VECTOR, f"for i in range(n):\n    v = x[i]\n    y[i] = 1\n{updates}"), n=6)
 
 
 def test_long_chains_of_shared_expressions_stay_linear():
