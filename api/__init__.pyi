@@ -38,6 +38,7 @@ from .ir.script.parser import parse_kernel as parse_kernel
 from .ir.script.printer import show as show
 from .loading import load as load
 from .offloading import register_implementation as register_implementation
+from .pytorch import from_torch as from_torch
 from .runners.cpu import CpuRunner as CpuRunner
 from .runners.device.link import DeviceError as DeviceError
 from .runners.device.runner import DeviceRunner as DeviceRunner

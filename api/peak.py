@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from tracetune.base.target import host
@@ -90,27 +91,27 @@ def _repeats_per_second(module: ModuleBuilder, size: int, threads: int, samples:
     """Over all threads, each of which calls `repeat(memory, count)` on `size` bytes of its own."""
     library = Library([compile_object(str(module), host())], ["repeat"])
     repeat = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library.address("repeat"))
-    memories = [aligned_bytes(size) for _ in range(threads)]
-    for memory in memories:
+    cores = sorted(os.sched_getaffinity(0))[:threads]
+    memories = {core: aligned_bytes(size) for core in cores}
+    for memory in memories.values():
         # Untouched pages are all one page of zeros. These bytes are also an ordinary float32.
         memory.fill(0x3C)
-    together = threading.Barrier(threads)
+    together = threading.Barrier(len(cores))
 
-    def span(address: int, count: int) -> Sequence[float]:
+    def seconds_on(core: int, count: int) -> float:
+        """In the thread's own time, which other programs that share the core do not add to."""
+        # Left to the scheduler, new threads share a core for longer than a sample lasts.
+        os.sched_setaffinity(0, {core})
         together.wait()
-        start = time.perf_counter()
-        repeat(address, count)
-        return start, time.perf_counter()
+        start = time.thread_time()
+        repeat(memories[core].ctypes.data, count)
+        return time.thread_time() - start
 
     def seconds(count: int) -> float:
-        starts, ends = zip(*pool.map(lambda memory: span(memory.ctypes.data, count), memories), strict=True)
-        return max(ends) - min(starts)
+        return max(pool.map(seconds_on, cores, [count] * len(cores)))
 
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(len(cores)) as pool:
         count = 1
-        while True:
-            start = time.thread_time()
-            repeat(memories[0].ctypes.data, count)
-            if time.thread_time() - start > _SAMPLE_SECONDS / 2:
-                return threads * count / min(seconds(count) for _ in range(samples))
+        while seconds(count) < _SAMPLE_SECONDS / 2:
             count *= 2
+        return len(cores) * count / min(seconds(count) for _ in range(samples))

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,8 @@ def program_of(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if program_of(p)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
+    if "import torch" in program_of(page) and not (os.environ.get("CI") or find_spec("torch")):
+        pytest.skip("needs PyTorch: pip install torch")
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(program_of(page))
     environment = {name: value for name, value in os.environ.items() if name != "TRACETUNE_DB"}

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from tracetune.base.errors import UsageError
 from tracetune.base.files import ensure_writable
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file, or a script.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file, a PyTorch .pt2 file, or a script.")]
 Artifact = Annotated[Path, Argument(metavar="ARTIFACT", help="A file that `build` wrote.")]
 Db = Annotated[
     str | None,
