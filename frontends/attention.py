@@ -11,6 +11,7 @@ from tracetune.base.errors import IRError
 from tracetune.frontends.writer import Operand, Tensor, Writer
 from tracetune.ir.ops import contraction, creation, elementwise, manipulation, normalization, reduction
 from tracetune.ir.ops.scalars import wide_type
+from tracetune.ir.ops.sizes import quotient
 from tracetune.ir.symbolic import Dim
 
 
@@ -38,7 +39,7 @@ def attend(
     Everything is computed in float32 at least.
     """
     (batch, heads, queries, size), (_, shared, keys, _) = query.dimensions(4), key.dimensions(4)
-    dtype, rows = wide_type(query.dtype), heads // shared * queries
+    dtype, rows = wide_type(query.dtype), quotient(heads, shared) * queries
     scores = query.astype(dtype).reshape(batch, shared, rows, size)
     scores = scores.apply(contraction.matmul, key.astype(dtype).transpose(0, 1, 3, 2))
     factor = 1 / query.writer.scalar(size, dtype).apply(elementwise.sqrt) if scale is None else scale

@@ -22,7 +22,7 @@ from tracetune.ir.graph.types import ShapeType, TensorType, TupleType, Type
 from tracetune.ir.loop.evaluate import evaluate
 from tracetune.ir.loop.expr import const
 from tracetune.ir.loop.kernel import Kernel
-from tracetune.ir.ops import creation, elementwise, manipulation
+from tracetune.ir.ops import creation, elementwise, manipulation, quantization
 from tracetune.ir.ops.sizes import ENDLESS, axis_in
 from tracetune.ir.symbolic import Dim, Symbol, SymInt
 
@@ -236,6 +236,10 @@ class Writer:
         call = ExternCall("tracetune.random_seed", (), TensorType((), DType.UINT64))
         return self.tensor(self.control().emit(call, self._next_name("seed")))
 
+    def emit(self, value: Value) -> list[Tensor]:
+        """Binds a value that was put together from atoms, and may hold nested calls."""
+        return self.unpack(self._emit(value, "value"))
+
     def unpack(self, var: Var) -> list[Tensor]:
         if not isinstance(var.type, TupleType):
             return [self.tensor(var)]
@@ -355,6 +359,8 @@ class Writer:
 
 def _small_kernel(call: OpCall, tensors: Sequence[Tensor]) -> Kernel | None:
     """The kernel of a call on small tensors, if anything is known of their elements."""
+    if call.op is quantization.dequantize:
+        return None  # The pass that makes integer kernels needs to see the integers.
     results = call.type.fields if isinstance(call.type, TupleType) else (call.type,)
     if not all(map(_is_small, (*results, *(arg.type for arg in call.args)))):
         return None

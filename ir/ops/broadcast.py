@@ -62,7 +62,7 @@ def _common_size(a: Dim, b: Dim) -> Dim:
 
 
 def _is_limited(limited: Dim, size: Dim) -> bool:
-    """Whether `limited` is like `min(size, 512)` or `max(size, 0)`: 1 only if `size` is, so they must agree."""
+    """Whether `limited` is like `min(size, 512)`: 1 only when `size` is, so the two must be equal."""
     if not isinstance(limited, Compound) or size not in limited.operands:
         return False
     limits = [operand for operand in limited.operands if operand != size]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracetune.base.dtypes import DType
-from tracetune.base.errors import IRError
 from tracetune.ir import symbolic
 from tracetune.ir.graph.operator import operator
 from tracetune.ir.loop.define import compute, reduce, require
@@ -37,8 +36,7 @@ def conv(
 def convolve(padded: Buffer, weight: Buffer, window: Window, groups: int, accumulator: DType) -> Buffer:
     """The sum of products, with affine indices whatever the number of groups."""
     batch, (filters, depth), rank = padded.shape[0], weight.shape[:2], len(window.slides)
-    if groups < 1:
-        raise IRError(f"the number of groups must be positive, not {groups}")
+    require(1, "<=", groups, "the number of groups must be positive")
     members = filters // groups
     require(padded.shape[1], "==", depth * groups, "the input's channels do not match the weight's")
     require(members * groups, "==", filters, "the groups do not divide the filters")
@@ -84,8 +82,8 @@ def conv_transpose(
     """
     dtype = common_type([x, weight])
     window = Window.over(x.shape, weight.shape[2:], strides, pads, dilations)
-    rank, members, depth = x.rank - 2, weight.shape[1], x.shape[1] // groups
     require(1, "<=", groups, "the number of groups must be positive")
+    rank, members, depth = x.rank - 2, weight.shape[1], x.shape[1] // groups
     require(x.shape[1], "==", weight.shape[0], "the input's channels do not match the weight's")
     require(depth * groups, "==", x.shape[1], "the groups do not divide the channels")
 

@@ -108,7 +108,7 @@ def strided_slice(
 
 
 def _simplest_range(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
-    """Like `_range`, knowing that there is nothing to slice unless the symbols that `size` needs are positive.
+    """Like `_range`, assuming that the symbols without which `size` is 0 are positive.
 
     That decides the sign of bounds such as `n - 1`.
     """

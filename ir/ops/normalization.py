@@ -12,7 +12,7 @@ from tracetune.ir.loop.expr import Buffer, Expr, apply
 from tracetune.ir.ops.broadcast import broadcast_load
 from tracetune.ir.ops.reduction import Position, Rows, log_sum_exp, square
 from tracetune.ir.ops.scalars import load_or, widen
-from tracetune.ir.ops.sizes import axis_in, replaced, require_rank, require_shape
+from tracetune.ir.ops.sizes import axis_in, quotient, replaced, require_rank, require_shape
 from tracetune.ir.symbolic import Axis, Dim
 
 
@@ -69,7 +69,7 @@ def group_norm(x: Buffer, scale: Buffer, bias: Buffer, *, groups: Dim, epsilon: 
     """`scale` and `bias` have a value for each channel. With as many groups, it is the instance norm."""
     _require_per_channel(x, scale=scale, bias=bias)
     batch, channels, *spatial = x.shape
-    members = 1 if groups == channels else channels // groups
+    members = 1 if groups == channels else quotient(channels, groups)
     require(groups * members, "==", channels, "the groups do not divide the channels")
     rows = Rows.of((batch, groups, members, *spatial), range(2, x.rank + 1))
     standard = _standardized(rows, lambda at: widen(x[at[0], at[1] * members + at[2], *at[3:]]), epsilon)

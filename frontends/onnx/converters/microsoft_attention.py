@@ -14,7 +14,7 @@ from tracetune.frontends.writer import Tensor
 from tracetune.ir import symbolic
 from tracetune.ir.ops import contraction, manipulation, scatter
 from tracetune.ir.ops.scalars import wide_type
-from tracetune.ir.ops.sizes import equals
+from tracetune.ir.ops.sizes import equals, quotient
 from tracetune.ir.symbolic import Dim
 
 
@@ -107,7 +107,7 @@ def _rotary_embedding(node: Node) -> Tensor:
     node.choice("is_packed_batching", [0], 0)
     x, places, pairs = node[0], node[1], node[2].dimensions(2)[1]
     if x.rank == 3:
-        x = attention.split_heads(x, node.attrs.get("num_heads") or x.shape[2] // (2 * pairs))
+        x = attention.split_heads(x, node.attrs.get("num_heads") or quotient(x.shape[2], 2 * pairs))
     if places.size == 1 or places.rank < 2:
         places = places.reshape(1, 1) + attention.positions(node.writer, x.dimensions(4)[2])
     pairs = node.attrs.get("rotary_embedding_dim", 0) // 2 or pairs
