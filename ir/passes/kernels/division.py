@@ -18,26 +18,39 @@ from tracetune.ir.passes.kernels.simplify import simplify
 from tracetune.ir.symbolic import Dim, Symbol
 
 _WIDE_FLOATS = (DType.FLOAT32, DType.FLOAT64)
+_APPROXIMATED = ("exp", "erf", "tanh")
 _STEPS = COMPARISONS | {"floor", "ceil", "round", "floordiv", "mod", "rem", "bitcast"}
 
 
 def multiply_by_constants(kernel: Kernel) -> Kernel:
-    """`x / c` becomes `x * (1 / c)` if `1 / c` is finite and normal."""
-    stepped = _feeding_steps(kernel)
+    """`x / c` becomes `x * (1 / c)` if that is exact, or if the quotient only feeds exp, erf or tanh.
 
-    def rule(node: Expr, exact: bool) -> Expr:
+    Any other quotient may be rounded down later, in this kernel or the next, and `49 * (1 / 49)` is below 1.
+    """
+    exposed = set(kernel.outputs)
+    stages: list[Stage | LoopStage] = []
+
+    def rule(node: Expr) -> Expr:
         match node:
-            case Apply("div", (x, Const(divisor)), dtype) if dtype in _WIDE_FLOATS and divisor:
+            case Apply("div", (x, Const(divisor) as given), dtype) if dtype in _WIDE_FLOATS and divisor:
                 limits = np.finfo(dtype.numpy)
                 is_normal = float(limits.smallest_normal) <= abs(1 / divisor) <= float(limits.max)
-                if is_normal and (not exact or abs(math.frexp(divisor)[0]) == 0.5):
+                if is_normal and (given not in visible or abs(math.frexp(divisor)[0]) == 0.5):
                     return x * (1 / divisor)
         return node
 
-    def rewritten(stage: Stage) -> Stage:
-        return replace(stage, values=expr.rewrite(stage.values, lambda node: rule(node, stage in stepped)))
-
-    return replace(kernel, stages=tuple(rewritten(s) if isinstance(s, Stage) else s for s in kernel.stages))
+    for stage in reversed(kernel.stages):
+        if isinstance(stage, LoopStage):
+            exposed.update(stage.reads)
+            stages.append(stage)
+            continue
+        visible = set(stage.values) if exposed.intersection(stage.outputs) else set()
+        for node in reversed(list(expr.walk(*stage.values))):
+            if node in visible and not (isinstance(node, Apply) and node.op in _APPROXIMATED):
+                visible.update(node.children)
+        exposed.update(node.buffer for node in visible if isinstance(node, Load))
+        stages.append(replace(stage, values=expr.rewrite(stage.values, rule)))
+    return replace(kernel, stages=tuple(reversed(stages)))
 
 
 def multiply_by_rows(kernel: Kernel) -> Kernel:

@@ -164,14 +164,20 @@ def test_requirements_and_checks_survive():
 
 @pytest.mark.parametrize(
     ("divisor", "divides"),
-    [(3.0, False), (1e-40, True), (3e38, True), (0.0, True)],
+    [(41.0, True), (4.0, False), (1e-40, True), (3e38, True), (0.0, True)],
 )
-def test_division_by_a_constant(divisor, divides):
+def test_division_by_a_constant_is_exact(divisor, divides):
     module = lowered("x: float32[n]", f"y = x / {divisor}")
     assert ("div" in operations(kernels(module)[0])[0]) == divides
     x = np.array([0, 1e-40, 41, 82, 3e38, np.inf, np.nan], np.float32)
     with np.errstate(all="ignore"):
-        np.testing.assert_allclose(run(module, x), x / np.float32(divisor), rtol=1e-6, atol=1e-44)
+        np.testing.assert_array_equal(run(module, x), x / np.float32(divisor))
+
+
+def test_a_quotient_that_only_feeds_an_approximation_is_a_product():
+    module = lowered("x: float32[n]", "y = tanh(x / 41.0 + 1.0)")
+    assert "div" not in operations(kernels(module)[0])[0]
+    np.testing.assert_allclose(run(module, x := normal(9)), np.tanh(x / 41 + 1), rtol=1e-6)
 
 
 def test_a_quotient_that_is_rounded_down_stays_exact():
