@@ -17,7 +17,6 @@ from tracetune.ir.loop import expr
 from tracetune.ir.loop.expr import Buffer, Check, Expr, Load, Operand
 from tracetune.ir.script.reading.scope import (
     DTYPES,
-    NUMBERS,
     SIZE_OPERATORS,
     Scope,
     combine_sizes,
@@ -138,11 +137,9 @@ class ExpressionReader:
         return index
 
     def _value(self, node: ast.expr) -> Any:
+        if (number := self.scope.number(node)) is not None:
+            return number
         match node:
-            case ast.Constant(int() | float() as number):
-                return self.scope.dim(node) if is_size(number) else number
-            case ast.Name(name) if name in NUMBERS and name not in self.scope.names:
-                return NUMBERS[name]
             case ast.Name(name):
                 meaning = self.scope.lookup(node)
                 if isinstance(meaning, Buffer):
@@ -243,7 +240,7 @@ def _fold(node: ast.AST, op: str, left: Any, right: Any) -> Any:
     """The result of an operation on two bare numbers or sizes, if it is one too."""
     if is_size(left) and is_size(right) and op in ("min", "max", *SIZE_OPERATORS.values()):
         # A symbolic integer cannot be divided by something negative.
-        signed = any(symbol.low < 0 for symbol in symbolic.symbols_of(right))
+        signed = isinstance(right, symbolic.Symbol) and right.low < 0
         return None if signed and op in ("floordiv", "mod") else combine_sizes(node, op, left, right)
     if op in _ON_NUMBERS and not isinstance(left, symbolic.SymInt) and not isinstance(right, symbolic.SymInt):
         return _ON_NUMBERS[op](left, right) if right or op != "div" else fail(node, "division by zero")

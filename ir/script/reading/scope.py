@@ -120,6 +120,15 @@ class Scope:
                 )
         self._introduced = outer
 
+    def number(self, node: ast.expr) -> Dim | float | None:
+        """The value of a literal number, of `inf` or of `nan`; None for anything else."""
+        match node:
+            case ast.Constant(int() | float() as number):
+                return self.dim(node) if is_size(number) else number
+            case ast.Name(name) if name not in self.names:
+                return NUMBERS.get(name)
+        return None
+
     def dim(self, node: ast.expr) -> Dim:
         match node:
             case ast.Constant(int(number)) if not isinstance(number, bool):

@@ -23,7 +23,6 @@ from tracetune.ir.script.printer import FORMS
 from tracetune.ir.script.reading.expressions import COMPARISONS
 from tracetune.ir.script.reading.scope import (
     DTYPES,
-    NUMBERS,
     SIZE_OPERATORS,
     Scope,
     combine_sizes,
@@ -81,11 +80,9 @@ class ValueReader:
             return self._term(node, expected)
 
     def _term(self, node: ast.expr, expected: Type | None) -> Any:
+        if (number := self.scope.number(node)) is not None:
+            return number
         match node:
-            case ast.Constant(int() | float() as number):
-                return self.scope.dim(node) if is_size(number) else number
-            case ast.Name(name) if name in NUMBERS and name not in self.scope.names:
-                return NUMBERS[name]
             case ast.Name(name):
                 meaning = self.scope.lookup(node)
                 if isinstance(meaning, Unavailable):

@@ -335,7 +335,7 @@ def test_a_size_that_no_tensor_tells_is_a_parameter():
 
 def test_random_kernels_round_trip():
     for seed in range(100):
-        round_trip(random_kernel(np.random.default_rng(seed))[0])
+        round_trip(random_kernel(random.Random(seed)))
 
 
 def test_a_long_run_of_updates_is_cut_into_stages():
