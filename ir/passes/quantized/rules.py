@@ -80,23 +80,31 @@ def _conv(call: OpCall, operands: Operands) -> Quantized | None:
 
 @_rule(elementwise.add)
 def _add_bias(call: OpCall, operands: Operands) -> Quantized | None:
-    """Quantisers give a bias the scale of the sum that it is added to."""
-    a, b = operands
-    if not (a and b and a.is_sum and b.is_sum and np.allclose(a.scale, b.scale, rtol=1e-6, atol=0)):
+    """Quantisers make a bias a whole number of steps of the sum that it is added to."""
+    own = 0 if operands[0] and not isinstance(operands[0].values, Constant) else 1
+    total, bias = operands[own], _constant(call.args[1 - own], operands[1 - own])
+    if not (total and total.is_sum) or bias is None:
         return None
-    total, bias = (b, a) if isinstance(a.values, Constant) else (a, b)
-    if not isinstance(bias.values, Constant):
+    steps = bias / total.scale
+    if not (np.abs(steps) < 2**32).all() or not np.allclose(steps, np.rint(steps), rtol=1e-6, atol=0):
         return None
-    addend = bias.values.data.astype(np.int64) - bias.zero
+    addend = np.rint(steps).astype(np.int64)
     if _overflows(bound := total.bound + np.abs(addend)):
         return _add_halves(total, addend, np.asarray(bound > DType.INT32.limits[1]))
+    constant = Constant(np.asarray(addend, np.int32))
     match total.steps():
         case OpCall(elementwise.subtract, (product, correction)):
             # The bias joins the correction for the zero point, and both fold to one constant.
-            values = elementwise.subtract(product, elementwise.subtract(correction, bias.steps()))
-        case steps:
-            values = elementwise.add(steps, bias.steps())
+            values = elementwise.subtract(product, elementwise.subtract(correction, constant))
+        case product:
+            values = elementwise.add(product, constant)
     return Quantized.sum(values, total.scale, bound)
+
+
+def _constant(value: Value, known: Quantized | None) -> Array | None:
+    if known and isinstance(known.values, Constant):
+        return (known.values.data.astype(np.float64) - known.zero) * known.scale
+    return value.data.astype(np.float64) if isinstance(value, Constant) else None
 
 
 def _add_halves(total: Quantized, addend: Array, is_halved: Array) -> Quantized | None:
@@ -104,11 +112,11 @@ def _add_halves(total: Quantized, addend: Array, is_halved: Array) -> Quantized 
 
     Its sums stay above 2**30, so the bit that halving loses lies far below float32's precision.
     """
-    if np.any(is_halved & (total.bound >= 2**29)) or _overflows(np.abs(addend) - 1):
+    if np.any(is_halved & (total.bound >= 2**29)) or _overflows(np.abs(addend) // 2 + 2**29):
         return None
     shift = is_halved.astype(np.int32)
     halves = elementwise.shift_right(total.steps(), Constant(shift))
-    values = elementwise.add(halves, Constant((addend >> shift).astype(np.int32)))
+    values = elementwise.add(halves, Constant(np.asarray(addend >> shift, np.int32)))
     return Quantized.sum(values, total.scale * 2**shift)
 
 
