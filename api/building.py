@@ -18,6 +18,7 @@ from tracetune.ir.graph.nodes import Module
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.loop.key import kernel_key
 from tracetune.ir.passes.kinds import module_pass
+from tracetune.loading import model_of
 from tracetune.runtime.artifact import Mode
 from tracetune.runtime.model import Model
 from tracetune.schedules.trace import Trace
@@ -77,7 +78,7 @@ def build(
         return code
 
     metadata = {"model": program.name, "build": asdict(report)}
-    return Model(build_artifact(module, machine, generate, mode, metadata), threads)
+    return model_of(build_artifact(module, machine, generate, mode, metadata), threads)
 
 
 def coverage(

@@ -13,6 +13,7 @@ from tracetune.database.store import Location
 from tracetune.ir.graph.nodes import Module
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.script.files import is_script, load_script
+from tracetune.pytorch import from_torch
 from tracetune.tuner.programs import Program
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ def read_program(model: ModelSource, passes: Passes = None) -> Program:
     path = Path(model) if isinstance(model, (str, os.PathLike)) else None
     if path and is_script(path):
         return Program.of(load_script(path), path.name, passes)
+    if path and path.suffix == ".pt2":
+        return Program.of(from_torch(path), path.name, passes)
     from tracetune.frontends.onnx.importer import from_onnx
 
     module = from_onnx(model)

@@ -13,6 +13,7 @@ from tracetune.base.errors import ScheduleError, UsageError
 from tracetune.base.target import Target
 from tracetune.ir.graph.nodes import Module
 from tracetune.ir.passes.kinds import module_pass
+from tracetune.loading import needs_device
 from tracetune.runners.cpu import CpuRunner, require_runnable
 from tracetune.runners.protocol import Runner
 from tracetune.schedules.schedule import Schedule
@@ -42,6 +43,7 @@ def tune(
     started: float | None = None,
     knobs: bool = False,
     passes: Passes = None,
+    remote: str | None = None,
     runner: Runner | None = None,
     cost_model: CostModel | None = None,
     rules: Sequence[Rule] = (),
@@ -58,7 +60,7 @@ def tune(
     machine = Target.parse(target)
     threads, seed = machine.thread_count(threads), int(seed) % 2**31
     # The runner comes first, since its workers start while the model is read.
-    with _running(runner, machine) as runner:
+    with _running(runner, machine, remote) as runner:
         program = read_program(model, passes)
         sizes = resolve_shapes(program.module, shapes)
         with opened(db, create=True) as database:
@@ -90,6 +92,7 @@ def record_schedule(
     task: Task | None = None,
     shapes: ShapeOption = None,
     threads: int | None = None,
+    remote: str | None = None,
     runner: Runner | None = None,
 ) -> RecordedSchedule:
     """Checks, times and records a hand-written schedule, beside the default and the best so far.
@@ -116,7 +119,7 @@ def record_schedule(
         )
     replayed = schedule.trace.replay(task.static, schedule.target)
     candidate = Candidate(replayed.trace, feature_row(replayed, threads), "by hand")
-    with _running(runner, schedule.target) as runner, opened(db, create=True) as database:
+    with _running(runner, schedule.target, remote) as runner, opened(db, create=True) as database:
         setup = Setup(database, runner, schedule.target, threads)
         session = Session(setup, program, sizes, Budget(monotonic(), None, 1), weight_bytes([task]))
         with session.recording():
@@ -139,10 +142,18 @@ class TuneKernels:
         return module
 
 
-def _running(runner: Runner | None, target: Target) -> contextlib.AbstractContextManager[Runner]:
+def _running(
+    runner: Runner | None, target: Target, remote: str | None
+) -> contextlib.AbstractContextManager[Runner]:
     """A runner that the caller made stays open."""
     if runner:
+        if remote is not None:
+            raise UsageError("give either a runner or a remote device, not both")
         return contextlib.nullcontext(runner)
+    if needs_device(target, remote):
+        from tracetune.runners.device.runner import DeviceRunner
+
+        return DeviceRunner(target, remote)
     require_runnable(target)
     return CpuRunner()
 

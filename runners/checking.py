@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
+from tracetune.ir.loop.arithmetic import Array
 from tracetune.runners.faults import Cause, Failed
 from tracetune.runners.fence import POISON, Fenced, round_up
-from tracetune.runners.reference import Reference
+from tracetune.runners.reference import Expected, Reference
 from tracetune.runtime.native import ALIGNMENT, Context, LoadedKernel, pack_arguments
 
 
@@ -46,10 +47,16 @@ class Checker:
         overruns = [memory.was_overrun() for memory in [*self._outputs, self._scratch]]
         if any(overruns):
             raise Failed(Cause.WRONG, "it wrote outside its buffers")
-        if status:
-            reason = errors[status - 1] if 0 < status <= len(errors) else f"status {status}"
-            raise Failed(Cause.WRONG, f"it refused valid data: {reason}")
-        for expected, result in zip(self._expected, results, strict=True):
-            if difference := expected.difference(result):
-                raise Failed(Cause.WRONG, difference)
+        require_right(self._expected, results, status, errors)
         return seconds
+
+
+def require_right(
+    expected: Sequence[Expected], results: Sequence[Array], status: int, errors: Sequence[str]
+) -> None:
+    if status:
+        reason = errors[status - 1] if 0 < status <= len(errors) else f"status {status}"
+        raise Failed(Cause.WRONG, f"it refused valid data: {reason}")
+    for output, result in zip(expected, results, strict=True):
+        if difference := output.difference(result):
+            raise Failed(Cause.WRONG, difference)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Self, TypeVar
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 # LLVM's linker keeps about 9 kB of all code that it has loaded, so the worker that runs it is replaced.
 _CALLS_PER_BENCH = 1500
+_START_PATIENCE_SECONDS = 0.3
 _REFERENCE_SECONDS = 300.0
 _RUN_SECONDS, _RUN_FACTOR, _UNKNOWN_RUN_SECONDS = 2.0, 50, 60.0
 
@@ -45,6 +47,7 @@ class CpuRunner:
         self._timeout = timeout
         self._best: WeakKeyDictionary[Job, float] = WeakKeyDictionary()
         self._turns = Turns()
+        self._turns.share_briefly(time.monotonic() + _START_PATIENCE_SECONDS)
         self._bench = Worker(bench.__name__, memory_limit)
         self._compilers = Compilers(memory_limit, compilers)
         self.workers = [*self._compilers.workers, self._bench]
@@ -91,28 +94,26 @@ class CpuRunner:
         packed = self._begin(job, others, deadline)
         binaries = [self._compilers.compile(job, trace, (), deadline) for trace in traces]
 
-        def verify(binary: Future[Binary]) -> Measurement:
+        def verify(binary: Future[Binary]) -> None:
             self._run(job, deadline, bench.verify, packed, binary.result())
-            return Measurement()
 
         try:
             with self._quiet(binaries, deadline):
-                results = [self._attempt(job, others, deadline, verify, binary) for binary in binaries]
-                right = {n: binaries[n].result() for n, result in enumerate(results) if not result.failure}
+                failures = [self._attempt(job, others, deadline, verify, binary) for binary in binaries]
+                right = {n: binaries[n].result() for n, failure in enumerate(failures) if not failure}
                 field = list(right.values())
-                costs = self._run(job, deadline, bench.time_in_turns, packed, field, share=4 * len(traces))
-            for cost, n in zip(costs, right, strict=True):
-                results[n] = Measurement(cost)
+                timed = self._run(job, deadline, bench.time_in_turns, packed, field, share=4 * len(traces))
+            costs = dict(zip(right, timed, strict=True))
             # Only the winner will run at other sizes.
-            for _, n in sorted(zip(costs, right, strict=True)) if others else ():
+            for n in sorted(costs, key=costs.__getitem__) if others else ():
                 symbolic = self._compilers.compile(job, traces[n], others, deadline)
-                if not (checked := self._attempt(job, others, deadline, verify, symbolic)).failure:
+                failures[n] = self._attempt(job, others, deadline, verify, symbolic)
+                if not failures[n]:
                     break
-                results[n] = checked
         except (Failed, OutOfTime):
             # After a failure while timing in turns, there is no telling which trace was at fault.
             return []
-        return results
+        return [failure or Measurement(costs[n]) for n, failure in enumerate(failures)]
 
     def _begin(self, job: Job, others: Sizes, deadline: float) -> bytes:
         """Has the references worked out while the candidates compile."""
@@ -141,18 +142,24 @@ class CpuRunner:
         """Waits until nothing else runs."""
         wait(binaries)
         assert self._prepared is not None
-        self._prepared.result()
+        wait([self._prepared])
         with self._turns.alone(deadline):
+            self._prepared.result()
             yield
 
     def _attempt(
-        self, job: Job, others: Sizes, deadline: float, work: Callable[[T], Measurement], item: T
-    ) -> Measurement:
-        """`work(item)`, or its failure. A worker that was lost on the way is made ready again."""
+        self,
+        job: Job,
+        others: Sizes,
+        deadline: float,
+        work: Callable[[Future[Binary]], T],
+        binary: Future[Binary],
+    ) -> T | Measurement:
+        """`work(binary)`, or its failure. A worker that was lost on the way is made ready again."""
         if not self._bench.calls:
             self._prepare(job, others, deadline)
         try:
-            return work(item)
+            return work(binary)
         except Failed as failure:
             return Measurement(failure=str(failure.cause), message=failure.message)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from pathlib import Path
 
 # A session that is suspended keeps its locks, and must not stop the others for good.
 _PATIENCE_SECONDS = 10.0
+_LEASE_SECONDS = 2.0
 _POLL_SECONDS = 0.001
 
 
@@ -26,33 +28,50 @@ class Turns:
         self._gate, self._cores = (_open(folder / f"tracetune-{name}.lock") for name in ("gate", "cores"))
         self._patience = _PATIENCE_SECONDS
         self._is_sharing = False
+        self._lease: threading.Timer | None = None
 
     def share(self, deadline: float) -> None:
-        """Waits until nobody times, and keeps others from timing until `rest` or `alone`."""
+        """Waits until nobody times, and keeps others from timing until `alone` or `close`."""
+        self._end_lease()
         if not self._is_sharing:
             self._take(fcntl.LOCK_SH, deadline)
             self._is_sharing = True
 
-    def rest(self) -> None:
-        self._is_sharing = False
-        fcntl.flock(self._cores, fcntl.LOCK_UN)
+    def share_briefly(self, deadline: float) -> None:
+        """For a caller that will work on, or may leave its runner idle and hold everybody up."""
+        self.share(deadline)
+        self._lease = threading.Timer(_LEASE_SECONDS, self._rest)
+        self._lease.daemon = True
+        self._lease.start()
 
     @contextmanager
     def alone(self, deadline: float) -> Iterator[None]:
+        self._end_lease()
         self._take(fcntl.LOCK_EX, deadline)
         try:
             yield
         except BaseException:
-            self.rest()
+            self._rest()
             raise
-        self.share(deadline)
+        self.share_briefly(deadline)
 
     def close(self) -> None:
+        self._end_lease()
         os.close(self._gate)
         os.close(self._cores)
 
+    def _end_lease(self) -> None:
+        if self._lease:
+            self._lease.cancel()
+            self._lease.join()
+            self._lease = None
+
+    def _rest(self) -> None:
+        self._is_sharing = False
+        fcntl.flock(self._cores, fcntl.LOCK_UN)
+
     def _take(self, mode: int, deadline: float) -> None:
-        self.rest()
+        self._rest()
         limit = min(deadline, time.monotonic() + self._patience)
         try:
             taken = _lock(self._gate, fcntl.LOCK_EX, limit) and _lock(self._cores, mode, limit)

@@ -51,9 +51,9 @@ class Budget:
 
 def weights(tuners: Sequence[TaskTuner]) -> dict[TaskTuner, float]:
     """What each task costs the model. Estimates are scaled to the runner's unit by those that have a cost."""
-    ratios = [t.best_cost / t.standings.default.estimate for t in tuners if t.best_cost]
+    ratios = [t.best_cost / t.task.rough_seconds for t in tuners if t.best_cost]
     scale = statistics.median(ratios) if ratios else 1.0
-    return {t: t.task.calls * (t.best_cost or scale * t.standings.default.estimate) for t in tuners}
+    return {t: t.task.calls * (t.best_cost or scale * t.task.rough_seconds) for t in tuners}
 
 
 def next_round(tuners: Sequence[TaskTuner], seconds: float, trials: float) -> tuple[TaskTuner, int] | None:

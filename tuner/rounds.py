@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 import zlib
@@ -47,29 +48,42 @@ class TaskTuner:
         seed: int,
     ) -> None:
         self.task, self._job, self._recorder, self._records = task, job, recorder, records
-        # A task's search does not depend on which other tasks there are.
-        own_seed = zlib.crc32(f"{seed} {task.key} {task.sizes}".encode())
-        self._search = Search(Space(task.static, job.target, job.threads, rules), model, task, own_seed)
-        default = self._search.default
-        self.standings = Standings(task, job, recorder, default)
+        self._rules, self._model, self._seed = rules, model, seed
         self.is_started = False
         # Why it gets no more trials, once that is so.
         self.note = ""
         self.trials = self.failed = self.earlier_trials = 0
-        self.seconds_per_trial = _COMPILE_SECONDS + _CALLS_PER_TRIAL * default.estimate
+        self.seconds_per_trial = _COMPILE_SECONDS + _CALLS_PER_TRIAL * task.rough_seconds
         # The best cost after each trial of this session.
         self.curve: list[float] = []
         self.improved_at = 0
         self._to_beat: float | None = None
         self._confirmed_at = 0
 
+    @functools.cached_property
+    def _search(self) -> Search:
+        """Made when the task's turn comes: a small budget reaches only a few of a large model's tasks."""
+        task, job = self.task, self._job
+        seed = zlib.crc32(f"{self._seed} {task.key} {task.sizes}".encode())
+        return Search(Space(task.static, job.target, job.threads, self._rules), self._model, task, seed)
+
+    @functools.cached_property
+    def standings(self) -> Standings:
+        return Standings(self.task, self._job, self._recorder, self._search.default)
+
+    @property
+    def has_challengers(self) -> bool:
+        return self.is_started and bool(self.standings.challengers)
+
     @property
     def best_cost(self) -> float | None:
-        return self.standings.best_cost or (self._records[0].cost if self._records else None)
+        own = self.standings.best_cost if self.is_started else None
+        return own or (self._records[0].cost if self._records else None)
 
     @property
     def default_cost(self) -> float | None:
-        return self.standings.default_cost or (self._records[0].default_cost if self._records else None)
+        own = self.standings.default_cost if self.is_started else None
+        return own or (self._records[0].default_cost if self._records else None)
 
     @property
     def round_size(self) -> int:
@@ -78,7 +92,7 @@ class TaskTuner:
     @property
     def seconds_to_confirm(self) -> float:
         """Kept in hand, so that the last gains are not lost when time runs out."""
-        return _CONFIRM_TRIALS * self.seconds_per_trial * bool(self.standings.challengers)
+        return _CONFIRM_TRIALS * self.seconds_per_trial * self.has_challengers
 
     def run_round(self, count: int, deadline: float) -> None:
         try:
@@ -107,15 +121,15 @@ class TaskTuner:
             self._search.revise(candidate, result.cost)
 
     def enter_by_hand(self, candidate: Candidate) -> Measurement:
-        self.trials += 1
+        self.is_started, self.trials = True, 1
         results = self.standings.confirm(math.inf, [*self._holders(), candidate])
         found = {entrant.fingerprint: result for entrant, result in results}
         return found.get(candidate.fingerprint, Measurement(None, Cause.CRASH, "it could not be timed"))
 
     def _start(self, deadline: float) -> list[Proposal]:
         """Takes up earlier work. Returns the default, unless that has been measured."""
-        self.is_started = True
         database, target, default = self._recorder.database, self._recorder.target, self.standings.default
+        self.is_started = True
         trials = database.trials(self.task.workload, target)
         self.earlier_trials = history.resume(self._search, trials, len(default.features))
         history.start_from(self._search, database.neighbours(self.task.workload, target), "neighbour")
@@ -149,7 +163,7 @@ class TaskTuner:
 
     def _measure(self, proposals: Sequence[Proposal], deadline: float) -> None:
         if not proposals:
-            self.note = "every schedule has been tried"
+            self.note = "no untried schedule is left"
             return
         start = time.monotonic()
         traces = [proposal.candidate.trace for proposal in proposals]

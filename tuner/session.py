@@ -98,23 +98,14 @@ class Session:
 
     def tune(self, tasks: Sequence[Task], budget: Budget) -> Ending:
         """`budget` is the session's, or a first part of it."""
-        setup, is_first = self._setup, not self._tuners
         tuners = self.take_on(tasks)
         self._report()
-        if tuners and is_first:
-            width = len(tuners[0].standings.default.features)
-            history.teach(setup.cost_model, setup.database, setup.target_record, width)
-        while step := allocation.next_round(tuners, budget.seconds_left, budget.trials_left(self._trials)):
-            tuner, count = step
-            tuner.run_round(count, self._budget.deadline)
-            # Whoever names a number of trials wants them all.
-            if budget.trials is None and tuner.trials - tuner.improved_at >= PATIENCE:
-                tuner.note = f"no gain in {PATIENCE} trials"
-            self._report()
-        for tuner in sorted(tuners, key=allocation.weights(tuners).__getitem__, reverse=True):
-            if tuner.standings.challengers:
-                tuner.confirm(self._budget.deadline)
-                self._report()
+        # Confirming may take less time than was kept for it, and the search gets the rest.
+        while self._search(tuners, budget):
+            for tuner in sorted(tuners, key=allocation.weights(tuners).__getitem__, reverse=True):
+                if tuner.has_challengers:
+                    tuner.confirm(self._budget.deadline)
+                    self._report()
         if budget.trials_left(self._trials) <= 0:
             return "trials"
         return "converged" if all(tuner.note for tuner in tuners) else "time"
@@ -130,6 +121,21 @@ class Session:
     @property
     def _trials(self) -> int:
         return sum(tuner.trials for tuner in self._tuners.values())
+
+    def _search(self, tuners: Sequence[TaskTuner], budget: Budget) -> bool:
+        """Runs rounds while any fits. Returns whether one did."""
+        setup, has_run = self._setup, False
+        while step := allocation.next_round(tuners, budget.seconds_left, budget.trials_left(self._trials)):
+            (tuner, count), has_run = step, True
+            if not any(other.is_started for other in self._tuners.values()):
+                width = len(tuner.standings.default.features)
+                history.teach(setup.cost_model, setup.database, setup.target_record, width)
+            tuner.run_round(count, self._budget.deadline)
+            # Whoever names a number of trials wants them all.
+            if budget.trials is None and tuner.trials - tuner.improved_at >= PATIENCE:
+                tuner.note = f"no gain in {PATIENCE} trials"
+            self._report()
+        return has_run
 
     def _current(self) -> list[TaskTuner]:
         return [self._tuners[task.key, task.sizes] for task in self._tasks if not task.obstacle]

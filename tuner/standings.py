@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tracetune.base.errors import UsageError
 from tracetune.codegen.kernel.generate import GENERATOR_VERSION
 from tracetune.database.database import Database
 from tracetune.database.records import TargetRecord, Trial, Verdict
@@ -91,6 +92,8 @@ class Standings:
         verdict: Verdict | None,
         predicted: float | None = None,
     ) -> Trial:
+        if not (result.cost is None if result.failure else 0 < (result.cost or 0) < math.inf):
+            raise UsageError(f"a runner must give a positive cost or else a failure, not {result}")
         return Trial(
             self._task.workload,
             self._recorder.target,

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tracetune.base.errors import Error
+from tracetune.base.target import Target
 from tracetune.database.records import Use, Workload
 from tracetune.ir.graph.nodes import KernelCall, Module
 from tracetune.ir.graph.operands import all_bindings
@@ -16,7 +17,10 @@ from tracetune.ir.loop.grid import extent_of
 from tracetune.ir.loop.kernel import Kernel, Stage
 from tracetune.ir.loop.key import kernel_key
 from tracetune.ir.script.printer import show
+from tracetune.schedules.search.space import Space
 from tracetune.tuner.shapes import sizes_of
+
+_CALL_SECONDS, _FLOPS_A_SECOND, _BYTES_A_SECOND = 1e-7, 2e11, 5e10
 
 
 @dataclass(eq=False)
@@ -66,6 +70,15 @@ class Task:
         stages = [stage for stage in self.static.stages if isinstance(stage, Stage)]
         heaviest = max(stages, key=traffic.operations, default=None)
         return tuple(map(extent_of, heaviest.axes + heaviest.reduce_axes)) if heaviest else ()
+
+    @functools.cached_property
+    def rough_seconds(self) -> float:
+        """Enough to tell heavy tasks from light ones, before any has a search space."""
+        return _CALL_SECONDS + self.flops / _FLOPS_A_SECOND + self.workload.bytes_moved / _BYTES_A_SECOND
+
+    def why_not_tensorized(self, target: Target | str = "native") -> dict[str, str]:
+        """The reason, for each reduction that no intrinsic of `target` can run."""
+        return Space(self.static, Target.parse(target), 1).why_not_tensorized()
 
     @property
     def description(self) -> str:

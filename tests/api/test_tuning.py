@@ -107,6 +107,17 @@ def test_tuning_goes_on_when_everything_fails(db):
     assert (result.trials, result.failed, db.best()) == (20, 20, [])
 
 
+@pytest.mark.parametrize(
+    "result", [Measurement(), Measurement(0.0), Measurement(np.nan), Measurement(1.0, "wrong")]
+)
+def test_a_runners_nonsense_is_not_recorded(db, result):
+    runner = PretendRunner()
+    runner.measure = lambda job, traces, *_: [result] * len(traces)
+    with pytest.raises(tt.UsageError, match="positive cost"):
+        tt.tune(dense(64), db, runner=runner)
+    assert all_trials(db) == [] and db.sessions()[0].state == "failed"
+
+
 def test_the_heaviest_kernel_gets_most_trials_and_all_of_a_tiny_budget(db, tmp_path):
     model, _ = two_layers(512, hidden=512)
     heavy, light = tt.tune(model, db, trials=64, runner=PretendRunner()).tasks
@@ -176,7 +187,7 @@ def test_a_users_rule_joins_the_search(db):
 
 def test_a_small_space_is_searched_to_its_end(db):
     result = tt.tune(pointwise(lambda x: x + 1.0, 2), db, time=None, runner=PretendRunner())
-    assert result.ending == "converged" and "every schedule" in result.tasks[0].note
+    assert result.ending == "converged" and "no untried schedule" in result.tasks[0].note
 
 
 def test_a_hand_written_schedule_is_checked_timed_and_used_if_best(db, cpu):

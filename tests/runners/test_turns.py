@@ -1,6 +1,9 @@
+import fcntl
 import math
 import threading
 import time
+
+import pytest
 
 from tracetune.runners import turns
 from tracetune.runners.turns import Turns
@@ -29,6 +32,19 @@ def test_nobody_works_while_another_times(tmp_path):
     for thread in threads:
         thread.join()
     assert clashes == [[]] * 45
+
+
+def test_an_idle_runner_lets_go(tmp_path, monkeypatch):
+    monkeypatch.setattr(turns, "_LEASE_SECONDS", 0.05)
+    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 60)
+    idle, other = Turns(tmp_path), Turns(tmp_path)
+    idle.share_briefly(math.inf)
+    with (
+        other.alone(math.inf),
+        open(tmp_path / "tracetune-cores.lock") as lock,
+        pytest.raises(BlockingIOError),
+    ):
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 def test_a_suspended_session_does_not_stop_the_others(tmp_path, monkeypatch):
