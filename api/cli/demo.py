@@ -37,6 +37,7 @@ def demo(
 
 
 def _demonstrate(folder: Path, time: float, threads: int | None) -> None:
+    import numpy as np
     from onnx.reference import ReferenceEvaluator
 
     from tracetune.demo_network import TOKENS, encoder_layer, example_input
@@ -67,7 +68,8 @@ def _demonstrate(folder: Path, time: float, threads: int | None) -> None:
     tuned = tt.load(folder / "encoder.tt", threads)
 
     output.say("\n4. Checking and timing\n")
-    error = relative_error([tuned(x)], list(ReferenceEvaluator(network).run(None, {"x": x})))
+    (expected,) = ReferenceEvaluator(network).run(None, {"x": x})
+    error = relative_error([tuned(x)], [np.asarray(expected)])
     output.say(f"The result differs from ONNX's NumPy reference by {error:.1e} of the largest value.")
     if not error <= _TOLERANCE:
         output.note(f"error: that is more than {_TOLERANCE}, which is a fault in tracetune")
