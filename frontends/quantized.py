@@ -19,7 +19,7 @@ def matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -
         return row.reshape(*row.shape[:-2], row.shape[-1])
     writer = a.writer
     zeros = _atoms(writer, a_zero and per_row(a_zero), b_zero and single(b_zero))
-    return _written(writer, zero_points.matmul(writer.atom(a), writer.atom(b), *zeros))
+    return writer.emit(zero_points.matmul(writer.atom(a), writer.atom(b), *zeros))[0]
 
 
 def conv(
@@ -28,7 +28,7 @@ def conv(
     """`x_zero` is one value, and `weight_zero` one or one for each filter."""
     writer = x.writer
     zeros = _atoms(writer, x_zero and x_zero.reshape(), weight_zero)
-    return _written(writer, zero_points.conv(writer.atom(x), writer.atom(weight), *zeros, **attrs))
+    return writer.emit(zero_points.conv(writer.atom(x), writer.atom(weight), *zeros, **attrs))[0]
 
 
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,7 +48,3 @@ def per_row(parameter: Tensor) -> Tensor:
 
 def _atoms(writer: Writer, *tensors: Tensor | None) -> list[Value | None]:
     return [tensor and writer.atom(tensor) for tensor in tensors]
-
-
-def _written(writer: Writer, nested: Value) -> Tensor:
-    return writer.tensor(writer.match(nested, nested.type))

@@ -16,10 +16,14 @@ from tracetune.ir.ops.sizes import require_rank
 @operator
 def quantize_dynamically(x: Buffer) -> tuple[Buffer, Buffer, Buffer]:
     """`x` as uint8, with the scale and the zero point that cover its range and 0."""
-    # Going by rows first lets each thread read the part of `x` that it has just written.
-    bounds = _bounds(Rows.of(x.shape, range(x.rank)[-1:]), x, x)
-    scale, zero = _parameters(*_bounds(Rows.of(bounds[0].shape, None), *bounds))
+    scale, zero = _whole_parameters(x)
     return compute(x.shape, lambda *i: _byte(x[i] / scale[()], zero[()]), "quantize"), scale, zero
+
+
+@operator
+def dynamic_parameters(x: Buffer) -> tuple[Buffer, Buffer]:
+    """The scale and the zero point of `quantize_dynamically` alone."""
+    return _whole_parameters(x)
 
 
 @operator
@@ -31,6 +35,12 @@ def quantize_rows(x: Buffer) -> tuple[Buffer, Buffer, Buffer]:
     inverse = compute(rows.shape, lambda *i: 1 / scale[i], "reciprocal")
     values = compute(x.shape, lambda *i: _byte(x[i] * inverse[rows.row(i)], zero[rows.row(i)]), "quantize")
     return values, scale, zero
+
+
+def _whole_parameters(x: Buffer) -> tuple[Buffer, Buffer]:
+    # Going by rows first lets each thread read the part of `x` that it has just written.
+    bounds = _bounds(Rows.of(x.shape, range(x.rank)[-1:]), x, x)
+    return _parameters(*_bounds(Rows.of(bounds[0].shape, None), *bounds))
 
 
 def _bounds(rows: Rows, lows: Buffer, highs: Buffer) -> tuple[Buffer, ...]:

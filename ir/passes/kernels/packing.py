@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from tracetune.base.dtypes import DType
 from tracetune.base.target import Target
 from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
@@ -15,15 +16,15 @@ from tracetune.ir.passes.kernels.access import contraction_factors, symbols_used
 from tracetune.ir.passes.kernels.inlining import inline_stages
 from tracetune.ir.symbolic import Axis, Dim
 
-# Dot-product instructions multiply this many neighbouring 8-bit elements into one 32-bit lane.
-DOT_GROUP = 4
+# Dot-product instructions multiply as many neighbouring elements into a lane as fill it.
+_LANE_BYTES = 4
 
 
 @dataclass(frozen=True)
 class Packing:
     """A weight as `[outer..., columns / lanes, reduced..., lanes]`. Fields are its own dimensions.
 
-    A `grouped` reduction dimension is divided by four, and those four come last.
+    A `grouped` reduction dimension is cut into groups that fill a lane, and a group comes last.
     """
 
     weight: Buffer = field(compare=False)
@@ -39,8 +40,12 @@ class Packing:
         return (*self.outer, self.columns, *self.reduced)
 
     @property
+    def group(self) -> int:
+        return _LANE_BYTES // self.weight.dtype.bytes
+
+    @property
     def blocks(self) -> dict[int, int]:
-        return {self.columns: self.lanes} | ({} if self.grouped is None else {self.grouped: DOT_GROUP})
+        return {self.columns: self.lanes} | ({} if self.grouped is None else {self.grouped: self.group})
 
     @property
     def shape(self) -> tuple[Dim, ...]:
@@ -111,11 +116,15 @@ def _plan(stage: Stage, weight: Load, other: Expr, target: Target) -> Packing | 
     if not wide:
         return None
     grouped = None
-    if isinstance(other, Load) and all(x.dtype.is_integer and x.dtype.bits == 8 for x in (weight, other)):
+    if isinstance(other, Load) and all(_has_dot_product(x.dtype, target) for x in (weight, other)):
         bare = [n for n in reduced if _is_bare(axes[n], other)]
         grouped = max(bare, key=lambda n: extents[n], default=None)
     outer = tuple(n for n in spatial if n != wide[-1])
     return Packing(weight.buffer, extents, outer, wide[-1], tuple(reduced), lanes, grouped)
+
+
+def _has_dot_product(dtype: DType, target: Target) -> bool:
+    return dtype in (DType.INT8, DType.UINT8) or (dtype is DType.BFLOAT16 and "avx512bf16" in target.features)
 
 
 def _is_bare(axis: Axis, load: Load) -> bool:
@@ -135,10 +144,10 @@ def _read_packed(
     loads: dict[Expr, Expr] = {weight: packed[packing.packed_indices(axes)]}
     rounded: dict[Axis, Axis] = {}
     padding = []
-    if packing.grouped is not None and packing.extents[packing.grouped] % DOT_GROUP:
+    if packing.grouped is not None and packing.extents[packing.grouped] % packing.group:
         assert isinstance(other, Load)
         k = axes[packing.grouped]
-        rounded[k] = Axis(k.name, symbolic.ceil_div(k.extent, DOT_GROUP) * DOT_GROUP)
+        rounded[k] = Axis(k.name, symbolic.ceil_div(k.extent, packing.group) * packing.group)
         place = other.indices.index(k)
         shape = tuple(rounded[k].extent if n == place else dim for n, dim in enumerate(other.buffer.shape))
         padded = Buffer(unique_name("padded", names), shape, other.dtype)

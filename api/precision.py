@@ -1,0 +1,180 @@
+"""Lowering a model's precision when the user asks: all of it, or as much as a tolerance allows."""
+
+from __future__ import annotations
+
+import json
+import math
+import numbers
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from tracetune.base.errors import UsageError
+from tracetune.base.target import Target
+from tracetune.ir import symbolic
+from tracetune.ir.graph.nodes import Module
+from tracetune.ir.passes.precision import FLOAT32, FORMS, LowerPrecision, find_layers, with_switches
+from tracetune.runtime.model import Model
+from tracetune.samples import Samples, SampleSource
+from tracetune.sources import ModelSource, read_program
+from tracetune.timing import best_in_turns, median_seconds
+
+Builder = Callable[[Module], Model]
+Plan = tuple[str, ...]
+
+_ATTRIBUTE = "precision"
+_TIMING_SECONDS = 0.05
+# Fusion may round the finished build a little differently from the trials. Each retry aims lower.
+_MARGINS = (1, 0.9, 0.5)
+
+
+@dataclass(frozen=True)
+class PrecisionReport:
+    """`layers` counts the layers of each precision. `error` is the largest difference from float32."""
+
+    layers: Mapping[str, int]
+    error: float | None = None
+    tolerance: float | None = None
+
+    @staticmethod
+    def of(module: Module) -> PrecisionReport | None:
+        return PrecisionReport(**json.loads(module.attrs[_ATTRIBUTE])) if _ATTRIBUTE in module.attrs else None
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count} in {name}" for name, count in self.layers.items())
+        text = f"precision of the layers: {counts or 'no float32 layer was found'}"
+        text += "" if self.error is None else f"; the largest error on the samples is {self.error:.3g}"
+        return text + ("" if self.tolerance is None else f", of {self.tolerance:g} allowed")
+
+
+def with_precision(
+    model: ModelSource,
+    precision: str | None,
+    tolerance: float | None,
+    inputs: SampleSource | None,
+    target: Target,
+    build: Builder,
+) -> ModelSource:
+    """The model in the precision that the options ask for. `build` is used to measure candidates."""
+    if precision is None and tolerance is None and inputs is None:
+        return model
+    _check_options(precision, tolerance, inputs, target)
+    program = read_program(model)
+    module = replace(program.module, attrs={**program.module.attrs, "name": program.name})
+    plan, error = (precision or FLOAT32,) * len(find_layers(module)), None
+    if inputs is not None:
+        search = _Search(module, Samples(inputs, module), build)
+        if tolerance is not None:
+            plan = search.fastest([precision] if precision else list(FORMS), tolerance)
+        error = search.error(plan)
+    report = PrecisionReport(dict(Counter(plan)), error, tolerance and float(tolerance))
+    return replace(
+        LowerPrecision(plan)(module), attrs={**module.attrs, _ATTRIBUTE: json.dumps(asdict(report))}
+    )
+
+
+def _check_options(
+    precision: str | None, tolerance: float | None, inputs: SampleSource | None, target: Target
+) -> None:
+    if precision is not None:
+        LowerPrecision([precision])
+    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < math.inf):
+        raise UsageError(f"the tolerance must be a number of at least 0, not {tolerance!r}")
+    if tolerance is not None and inputs is None:
+        raise UsageError("a tolerance needs inputs to measure the error on")
+    if inputs is not None and precision is None and tolerance is None:
+        raise UsageError("inputs serve to measure the error of a precision or a tolerance; give one of them")
+    if inputs is not None and not target.runs_here:
+        raise UsageError(f"errors are measured on this machine, which cannot run code for {target.name}")
+
+
+class _Search:
+    """A plan has a precision for each layer."""
+
+    def __init__(self, module: Module, samples: Samples, build: Builder) -> None:
+        self._module, self._samples, self._build = module, samples, build
+        self._layers = find_layers(module)
+        self._models: dict[Plan, Model] = {}
+        self._expected = samples.run(self._model(self._uniform(FLOAT32)))
+
+    def error(self, plan: Plan) -> float:
+        return _largest_difference(self._samples.run(self._model(plan)), self._expected)
+
+    def fastest(self, precisions: Sequence[str], tolerance: float) -> Plan:
+        uniform = {name: self._uniform(name) for name in (FLOAT32, *precisions)}
+        seconds = self._time(list(uniform.values()))
+        passing = [plan for plan in seconds if plan == uniform[FLOAT32] or self.error(plan) <= tolerance]
+        if (best := min(seconds, key=seconds.__getitem__)) in passing:
+            return best
+        savings = {name: seconds[uniform[FLOAT32]] - seconds[plan] for name, plan in uniform.items()}
+        savings = {name: saving for name, saving in savings.items() if saving > 0}
+        probe = self._build(with_switches(self._module, list(savings)))
+        for margin in _MARGINS:
+            if self.error(mixture := self._mix(probe, savings, tolerance * margin)) <= tolerance:
+                passing.append(mixture)
+                break
+        seconds = self._time(passing)
+        return min(seconds, key=seconds.__getitem__)
+
+    def _mix(self, probe: Model, savings: Mapping[str, float], tolerance: float) -> Plan:
+        """Lowers one layer after another, first those that save most time for the error that they add."""
+        names = [FLOAT32, *savings]
+        own = {binding.var for binding in self._module.main.body.bindings}
+
+        def outputs(switches: Mapping[int, int]) -> list[np.ndarray]:
+            numbers = np.array([switches.get(n, 0) for n in range(len(self._layers))], np.int64)
+            return self._samples.run(probe, numbers)
+
+        def cost(layer: int, number: int) -> float:
+            pairs = zip(outputs({layer: number}), self._expected, strict=True)
+            squares = sum(float(np.square(_differences(*pair)).sum()) for pair in pairs)
+            return squares / (self._work(layer) * savings[names[number]])
+
+        steps = [
+            (n, k) for n, layer in enumerate(self._layers) if layer.var in own for k in range(1, len(names))
+        ]
+        chosen: dict[int, int] = {}
+        for layer, number in sorted(steps, key=lambda step: cost(*step)):
+            saves_more = savings[names[number]] > savings.get(names[chosen.get(layer, 0)], 0)
+            if (
+                saves_more
+                and _largest_difference(outputs(chosen | {layer: number}), self._expected) <= tolerance
+            ):
+                chosen[layer] = number
+        return tuple(names[chosen.get(n, 0)] for n in range(len(self._layers)))
+
+    def _work(self, layer: int) -> int:
+        count = self._layers[layer].multiplications
+        sizes = {symbol: self._samples.sizes.get(symbol, 1) for symbol in symbolic.symbols_of(count)}
+        return max(symbolic.evaluate(count, sizes), 1)
+
+    def _time(self, plans: Sequence[Plan]) -> dict[Plan, float]:
+        calls = {plan: partial(self._samples.run, self._model(plan)) for plan in plans}
+        return best_in_turns(
+            {plan: partial(median_seconds, call, _TIMING_SECONDS) for plan, call in calls.items()}
+        )
+
+    def _uniform(self, precision: str) -> Plan:
+        return (precision,) * len(self._layers)
+
+    def _model(self, plan: Plan) -> Model:
+        if plan not in self._models:
+            self._models[plan] = self._build(LowerPrecision(plan)(self._module))
+        return self._models[plan]
+
+
+def _differences(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Infinite where only one of the two is NaN, and if the shapes differ."""
+    if actual.shape != expected.shape:
+        return np.array(np.inf)
+    ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        gaps = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
+    return np.where((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)), 0, gaps)
+
+
+def _largest_difference(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    return max(float(_differences(*pair).max(initial=0)) for pair in zip(actual, expected, strict=True))
