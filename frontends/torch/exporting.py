@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
@@ -21,6 +22,17 @@ from tracetune.base.errors import UsageError
 AxisNames: TypeAlias = dict[int, dict[int, str]]
 
 
+@contextmanager
+def keeping_sizes_symbolic() -> Iterator[None]:
+    """PyTorch would otherwise fix an example's size of 1, and the length of a recurrent layer's input."""
+    with (
+        _config.patch(backed_size_oblivious=True),
+        register_lstm_while_loop_decomposition(),
+        register_gru_while_loop_decomposition(),
+    ):
+        yield
+
+
 def export(module: torch.nn.Module, inputs: Any, dynamic_shapes: Any) -> tuple[ExportedProgram, AxisNames]:
     if isinstance(inputs, torch.Tensor):
         inputs = (inputs,)
@@ -32,12 +44,7 @@ def export(module: torch.nn.Module, inputs: Any, dynamic_shapes: Any) -> tuple[E
     # One tensor in two places would be traced as a single input.
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().contiguous().clone(), given)
     specs = pytree.tree_map_only(str, lambda _: Dim.DYNAMIC, dynamic_shapes)
-    # Without this setting an example's size of 1 would be taken for a constant.
-    with (
-        _config.patch(backed_size_oblivious=True),
-        register_lstm_while_loop_decomposition(),
-        register_gru_while_loop_decomposition(),
-    ):
+    with keeping_sizes_symbolic():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=specs)
     named = inspect.signature(module.forward).bind(*args, **kwargs).arguments | kwargs
     found: dict[int, dict[int, str]] = {}

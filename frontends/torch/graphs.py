@@ -80,7 +80,7 @@ def placeholders(graph: fx.GraphModule) -> list[fx.Node]:
 
 
 def require_supported(graph: fx.GraphModule) -> None:
-    if unsupported := sorted(set(map(name_of, _unsupported_operators(graph)))):
+    if unsupported := sorted({name_of(op).removeprefix("prims::") for op in _unsupported_operators(graph)}):
         raise ModelError(f"unsupported operator{'s' * (len(unsupported) > 1)}: {', '.join(unsupported)}")
 
 
@@ -104,8 +104,9 @@ def _parameters(inputs: Mapping[int, tuple[Input, Any]], known: dict[sympy.Basic
     named: dict[str, Symbol] = {}
     for source, example in inputs.values():
         for axis, name in (source.axes or {}).items():
-            if not (size := expression_of(example.shape[axis])).is_number:
-                known.setdefault(size, named.setdefault(name, Symbol(name)))
+            if (size := expression_of(example.shape[axis])).is_number:
+                raise ModelError(f"PyTorch has fixed the size {name} of {source.name} at {size}")
+            known.setdefault(size, named.setdefault(name, Symbol(name)))
     taken, params = set(named), {}
     for position, (source, example) in inputs.items():
         if not isinstance(example, torch.Tensor):

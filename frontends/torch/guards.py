@@ -1,29 +1,41 @@
 """The conditions on sizes under which a program was exported, as checks of its inputs.
 
 Python code that branched on a size left only one branch in the graph, which is wrong for other sizes.
+PyTorch keeps such conditions as Python text, which is parsed here and never run.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
+import operator
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
+from torch.utils._sympy import functions
 
 from tracetune.base.errors import ModelError
-from tracetune.frontends.torch.sizes import INTEGER_FUNCTIONS, Sizes
+from tracetune.frontends.torch.sizes import Sizes
 from tracetune.ir import symbolic
 from tracetune.ir.ops.sizes import ENDLESS
 from tracetune.ir.symbolic import Dim
 
-_OPERATIONS: dict[type | str, str] = {
-    **{ast.Add: "Add", ast.Mult: "Mul", ast.FloorDiv: "FloorDiv", ast.Mod: "Mod"},
-    **{ast.And: "And", ast.Or: "Or", ast.Not: "Not", ast.Eq: "Equality", ast.NotEq: "Unequality"},
-    **{ast.Lt: "StrictLessThan", ast.LtE: "LessThan", ast.Gt: "StrictGreaterThan", ast.GtE: "GreaterThan"},
-    **{"min": "Min", "max": "Max", "torch.sym_min": "Min", "torch.sym_max": "Max", "abs": "Abs"},
+_OPERATIONS: dict[type | str, Callable[..., Any]] = {
+    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.USub: operator.neg},
+    **{ast.FloorDiv: functions.FloorDiv, ast.Mod: functions.PythonMod, ast.Pow: operator.pow},
+    **{ast.And: sympy.And, ast.Or: sympy.Or, ast.Not: sympy.Not, ast.Eq: sympy.Eq, ast.NotEq: sympy.Ne},
+    **{ast.Lt: sympy.Lt, ast.LtE: sympy.Le, ast.Gt: sympy.Gt, ast.GtE: sympy.Ge, "abs": sympy.Abs},
+    **dict.fromkeys(["min", "torch.sym_min"], sympy.Min),
+    **dict.fromkeys(["max", "torch.sym_max"], sympy.Max),
+    **dict.fromkeys(["float", "torch.sym_float"], functions.ToFloat),
+    ast.Div: lambda a, b: (functions.IntTrueDiv if a.is_integer else functions.FloatTrueDiv)(a, b),
+    "math.trunc": functions.TruncToInt,
+    "math.floor": functions.FloorToInt,
+    "math.ceil": functions.CeilToInt,
 }
 # PyTorch traces a size as if it were at least 2, and itself accepts 0 and 1 afterwards.
 _ASSUMED_LEAST = 2
@@ -32,67 +44,68 @@ _ASSUMED_LEAST = 2
 def check_guards(program: ExportedProgram, inputs: list[Any], sizes: Sizes) -> None:
     """`inputs` are the example values of the user's inputs."""
     for symbol, bounds in program.range_constraints.items():
-        if (size := sizes.known.get(symbol)) is None:
-            continue
-        if bounds.lower > _ASSUMED_LEAST:
-            message = f"the model was exported for {size} of at least {bounds.lower}"
-            sizes.require(INTEGER_FUNCTIONS["GreaterThan"](size, int(bounds.lower)), message)
-        if bounds.upper < ENDLESS:
-            message = f"the model was exported for {size} of at most {bounds.upper}"
-            sizes.require(INTEGER_FUNCTIONS["LessThan"](size, int(bounds.upper)), message)
-    sources = _sources(program, inputs, sizes)
+        if symbol in sizes.known:
+            start = f"the model was exported for {sizes.known[symbol]} of"
+            if bounds.lower > _ASSUMED_LEAST:
+                sizes.require(sizes.dim(symbol >= bounds.lower), f"{start} at least {bounds.lower}")
+            if bounds.upper < ENDLESS:
+                sizes.require(sizes.dim(symbol <= bounds.upper), f"{start} at most {bounds.upper}")
+    actual, assumed = {}, {}
+    for text, size, is_axis in _sources(program, inputs, sizes):
+        actual[text] = sizes.symbol_for(size)
+        is_lenient = is_axis and not isinstance(size, int)
+        assumed[text] = sizes.symbol_for(symbolic.maximum(size, _ASSUMED_LEAST) if is_lenient else size)
     for code in program._guards_code:
         # Inputs are always dense here, so what was assumed of their strides does not matter.
         if ".stride()" not in code and ".storage_offset()" not in code:
-            flag = _evaluate(ast.parse(code, mode="eval").body, sources)
-            sizes.require(flag, f"the model was exported for inputs with {code}")
+            tree = ast.parse(code, mode="eval").body
+            flags = (sizes.dim(_expression(tree, sources)) for sources in (actual, assumed))
+            sizes.require(symbolic.maximum(*flags), f"the model was exported for inputs with {code}")
 
 
-def _sources(program: ExportedProgram, inputs: list[Any], sizes: Sizes) -> dict[str, Dim]:
-    """Each size of the inputs, by the text that guards have for it."""
-    signature = program.module_call_graph[0].signature
+def _sources(program: ExportedProgram, inputs: list[Any], sizes: Sizes) -> list[tuple[str, Dim, bool]]:
+    """The text that guards have for each integer of the inputs, its value, and whether it is an axis."""
+    signature, spec = program.module_call_graph[0].signature, program.call_spec.in_spec
     names = (signature.forward_arg_names if signature else None) or ()
-    paths = _leaf_paths(program.call_spec.in_spec)
-    sources = {}
-    for (group, key, *rest), value in zip(paths, inputs, strict=True):
-        is_named = group.idx == 0 and key.idx < len(names)
-        text = f"L[{names[key.idx]!r}]" if is_named else f"L{pytree.keystr((key,))}"
-        text += pytree.keystr(tuple(rest))
+    leaves = pytree.tree_leaves_with_path(pytree.tree_unflatten([torch.empty(0)] * len(inputs), spec))
+    sources = []
+    for (path, _), value in zip(leaves, inputs, strict=True):
+        group, key = (getattr(step, "idx", len(names)) for step in path[:2])
+        text = f"L[{names[key]!r}]" if group == 0 and key < len(names) else f"L{path[1]}"
+        text += pytree.keystr(path[2:])
         if isinstance(value, torch.Tensor):
-            sources |= {f"{text}.size()[{axis}]": sizes.dim(size) for axis, size in enumerate(value.shape)}
+            sources += [(f"{text}.size()[{n}]", sizes.dim(size), True) for n, size in enumerate(value.shape)]
         elif isinstance(value, (int, torch.SymInt)):
-            sources[text] = sizes.dim(value)
+            sources.append((text, sizes.dim(value), False))
     return sources
 
 
-def _leaf_paths(spec: pytree.TreeSpec) -> list[Any]:
-    leaves = pytree.tree_unflatten([torch.empty(0)] * spec.num_leaves, spec)
-    return [path for path, _ in pytree.tree_leaves_with_path(leaves)]
+def _expression(node: ast.expr, sources: Mapping[str, sympy.Basic]) -> sympy.Basic:
+    def call(operation: type | str, *operands: ast.expr) -> sympy.Basic:
+        if operation not in _OPERATIONS:
+            raise ModelError(f"cannot check {text}, which the export has a condition on")
+        return _OPERATIONS[operation](*(_expression(x, sources) for x in operands))
 
-
-def _evaluate(node: ast.expr, sources: Mapping[str, Dim]) -> Dim:
-    def call(operation: type | str, *operands: ast.expr) -> Dim:
-        return INTEGER_FUNCTIONS[_OPERATIONS[operation]](*(_evaluate(x, sources) for x in operands))
-
+    text = ast.unparse(node)
+    # As it is, as one of *args, and as one of **kwargs.
+    for spelling in (
+        text,
+        re.sub(r"'\]\[(\d+)\]", r"_\1']", text, count=1),
+        re.sub(r"^L\['\w+'\]", "L", text),
+    ):
+        if spelling in sources:
+            return sources[spelling]
     match node:
-        case _ if ast.unparse(node) in sources:
-            return sources[ast.unparse(node)]
-        case ast.Constant(int(number)):
-            return int(number)
-        case ast.UnaryOp(ast.USub(), operand):
-            return -_evaluate(operand, sources)
-        case ast.BinOp(left, ast.Sub(), right):
-            return _evaluate(left, sources) - _evaluate(right, sources)
-        case ast.BinOp(base, ast.Pow(), ast.Constant(int(exponent))) if 0 <= exponent < 64:
-            return symbolic.product([_evaluate(base, sources)] * exponent)
-        case ast.UnaryOp(ast.Not(), operand):
-            return call(ast.Not, operand)
-        case ast.BinOp(left, op, right) if type(op) in _OPERATIONS:
+        case ast.Constant(int(number) | float(number)):
+            return sympy.sympify(number)
+        case ast.UnaryOp(op, operand):
+            return call(type(op), operand)
+        case ast.BinOp(left, op, right):
             return call(type(op), left, right)
         case ast.BoolOp(connective, operands):
             return call(type(connective), *operands)
-        case ast.Compare(first, ops, others) if all(type(op) in _OPERATIONS for op in ops):
-            return symbolic.minimum(*map(call, map(type, ops), (first, *others), others))
-        case ast.Call(function, operands) if ast.unparse(function) in _OPERATIONS:
+        case ast.Compare(first, ops, others):
+            return sympy.And(*map(call, map(type, ops), (first, *others), others))
+        case ast.Call(function, operands):
             return call(ast.unparse(function), *operands)
-    raise ModelError(f"cannot check {ast.unparse(node)}, which the export has a condition on")
+    return call(type(node))

@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 
 from tracetune.base.errors import Error, ModelError, UsageError
 from tracetune.frontends.torch.decomposition import decompositions
-from tracetune.frontends.torch.exporting import AxisNames, export
+from tracetune.frontends.torch.exporting import AxisNames, export, keeping_sizes_symbolic
 from tracetune.frontends.torch.graphs import Input, Weight, import_graph, placeholders
 from tracetune.frontends.torch.guards import check_guards
 from tracetune.frontends.torch.tensors import as_array
@@ -47,7 +47,7 @@ def import_model(
         raise UsageError(
             f"from_torch takes a module, an ExportedProgram or a path, not a {type(model).__name__}"
         )
-    with _failing_as(f"PyTorch cannot decompose {label}"):
+    with _failing_as(f"PyTorch cannot decompose {label}"), keeping_sizes_symbolic():
         program = program.run_decompositions(decompositions())
     return replace(_import(program, names), attrs={"name": label})
 

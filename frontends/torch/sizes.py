@@ -26,7 +26,7 @@ from tracetune.ir.symbolic import Dim
 SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
 
 # By the names of SymPy's and PyTorch's classes.
-INTEGER_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+_INTEGER_FUNCTIONS: dict[str, Callable[..., Dim]] = {
     "Add": lambda *terms: symbolic.total(terms),
     "Mul": lambda *factors: symbolic.product(factors),
     **dict.fromkeys(["FloorDiv", "CleanDiv"], operator.floordiv),
@@ -65,7 +65,7 @@ _FINEST_EXACT_FRACTION = 1024
 
 
 def expression_of(number: Any) -> sympy.Basic:
-    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
+    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number, strict=True)
 
 
 class Sizes:
@@ -82,6 +82,13 @@ class Sizes:
     def dim(self, number: Any) -> Dim:
         return number if type(number) is int else self._integer(expression_of(number))
 
+    def symbol_for(self, size: Dim) -> sympy.Basic:
+        """What stands for `size` in an expression."""
+        if isinstance(size, int):
+            return sympy.Integer(size)
+        self.known[symbol := sympy.Dummy(integer=True)] = size
+        return symbol
+
     def real(self, number: Any) -> Tensor:
         """As a float64 scalar."""
         return self._real(expression_of(number))
@@ -97,8 +104,8 @@ class Sizes:
             return int(x) if isinstance(x, sympy.Integer) else int(bool(x))
         if name in ("Pow", "PowByNatural") and isinstance(x.args[1], sympy.Integer) and x.args[1] >= 0:
             return symbolic.product([self._integer(x.args[0])] * int(x.args[1]))
-        if name in INTEGER_FUNCTIONS:
-            return INTEGER_FUNCTIONS[name](*map(self._integer, x.args))
+        if name in _INTEGER_FUNCTIONS:
+            return _INTEGER_FUNCTIONS[name](*map(self._integer, x.args))
         if name not in _ROUNDINGS:
             raise ModelError(f"the size expression {x} is not supported")
         if (exact := self._rounded_exactly(name, x.args[0])) is not None:
