@@ -39,6 +39,9 @@ from .ir.script.printer import show as show
 from .loading import load as load
 from .offloading import register_implementation as register_implementation
 from .pytorch import from_torch as from_torch
+from .reporting.page import report as report
+from .runners.cluster.connection import ClusterError as ClusterError
+from .runners.cluster.runner import ClusterRunner as ClusterRunner
 from .runners.cpu import CpuRunner as CpuRunner
 from .runners.device.link import DeviceError as DeviceError
 from .runners.device.runner import DeviceRunner as DeviceRunner

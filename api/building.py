@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
 from tracetune import dump
@@ -19,7 +19,7 @@ from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.loop.key import kernel_key
 from tracetune.ir.passes.kinds import module_pass
 from tracetune.loading import model_of
-from tracetune.runtime.artifact import Mode
+from tracetune.runtime.artifact import Artifact, Mode, best_for_host
 from tracetune.runtime.model import Model
 from tracetune.schedules.trace import Trace
 from tracetune.sources import DatabaseSource, ModelSource, Passes, opened, read_program
@@ -39,7 +39,7 @@ def build(
     model: ModelSource,
     db: DatabaseSource = None,
     *,
-    target: str | Target = "native",
+    target: str | Target | Sequence[str | Target] = "native",
     shapes: ShapeOption = None,
     threads: int | None = None,
     mode: Mode = "compiled",
@@ -50,17 +50,52 @@ def build(
 
     The result takes every size, and has code of its own for `shapes`: by default, for those that the
     model was tuned at. With `strict`, a kernel without a record is an error. See also `report_of`.
+    Given several targets, the model runs the best for this CPU, and `save` writes them all to one file.
     """
     if mode not in ("compiled", "bytecode"):
         raise UsageError(f"the mode must be compiled or bytecode, not {mode!r}")
-    machine, program = Target.parse(target), read_program(model, passes)
+    machines, program = _targets(target), read_program(model, passes)
+    if _APPLIED in program.module.attrs and len(machines) > 1:
+        raise UsageError(
+            "ApplyDatabase has lowered this module for one target, so it cannot be built for several"
+        )
+    builds = [_artifact(program, db, machine, shapes, threads, mode, strict) for machine in machines]
+    built = model_of(builds[machines.index(best_for_host(machines))], threads)
+    built.builds = builds
+    return built
+
+
+def _targets(given: str | Target | Sequence[str | Target]) -> list[Target]:
+    """In an order of their own, so that the artifact does not depend on the order given."""
+    found = {Target.parse(name) for name in ([given] if isinstance(given, (str, Target)) else given)}
+    names = [target.name for target in found]
+    if not found:
+        raise UsageError("give at least one target")
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
+        raise UsageError(f"two targets are called {repeated[0]} but differ; native is the CPU as it is here")
+    if len(found) > 1 and any(target.is_hexagon for target in found):
+        raise UsageError("an artifact for Hexagon holds one target; build a file for each")
+    return sorted(found, key=lambda target: (target.architecture, len(target.features), target.name))
+
+
+def _artifact(
+    program: Program,
+    db: DatabaseSource,
+    machine: Target,
+    shapes: ShapeOption,
+    threads: int | None,
+    mode: Mode,
+    strict: bool,
+) -> Artifact:
     if _APPLIED in program.module.attrs and db is None and shapes is None:
         module, report = program.module, BuildReport.from_json(json.loads(program.module.attrs[_APPLIED]))
     else:
         module, report = _plan(program, db, machine, shapes, threads)
     if strict and (missing := [k for k in report.kernels if k.is_tunable and not k.from_database]):
         reasons = "".join(f"\n  {kernel.description}: {kernel.note}" for kernel in missing)
-        raise DatabaseError(f"{len(missing)} of {len(report.kernels)} kernels have no record:{reasons}")
+        raise DatabaseError(
+            f"{len(missing)} of {len(report.kernels)} kernels have no record for {machine.name}:{reasons}"
+        )
     versions = {kernel.key: kernel.versions for kernel in report.kernels}
 
     def generate(symbol: str, kernel: Kernel) -> KernelCode:
@@ -78,7 +113,7 @@ def build(
         return code
 
     metadata = {"model": program.name, "build": asdict(report)}
-    return model_of(build_artifact(module, machine, generate, mode, metadata), threads)
+    return build_artifact(module, machine, generate, mode, metadata)
 
 
 def coverage(
@@ -94,11 +129,17 @@ def coverage(
     return _plan(read_program(model, passes), db, Target.parse(target), shapes, threads)[1]
 
 
-def report_of(model: Model) -> BuildReport:
-    """Which kernels of a built or loaded model came from the database, and why any did not."""
-    if "build" not in model.metadata:
+def report_of(model: Model, target: str | Target | None = None) -> BuildReport:
+    """Which kernels of a built or loaded model came from the database, and why any did not.
+
+    `target` picks one of the several that a model has just been built for.
+    """
+    wanted = Target.parse(target or model.target)
+    if not (found := [artifact.metadata for artifact in model.builds if artifact.target == wanted]):
+        raise UsageError(f"this model holds no build for {wanted.name}")
+    if "build" not in found[0]:
         raise UsageError("this model was not made by tracetune.build, so it has no report")
-    return BuildReport.from_json(model.metadata["build"])
+    return BuildReport.from_json(found[0]["build"])
 
 
 @module_pass(name="apply_database")
@@ -136,6 +177,9 @@ def _select(
 ) -> tuple[Module, BuildReport]:
     shapes = resolve_shapes(program.module, given)
     module, notes = program.lowered_as_recorded(database, target, threads, shapes)
+    usual = _by_kernel(extract_tasks(module, resolve_shapes(program.module).combinations()))
+    records = database.best_by_kernel(usual, _RECORDS_PER_WORKLOAD) if database else None
+    selector = Selector(records, target, threads)
     combinations: list[Mapping[str, int]] = []
     if given:
         combinations += shapes.combinations()
@@ -143,18 +187,16 @@ def _select(
             f"no size was given for {name}, so {shapes.sizes[name][0]} is assumed" for name in shapes.assumed
         ]
     elif database and shapes.sizes:
-        combinations += _tuned_combinations(program, database, target)
-    usual = _by_kernel(extract_tasks(module, resolve_shapes(program.module).combinations()))
+        tuned = (_tuned_combinations(program, database, name) for name in selector.serving_targets())
+        combinations += next(filter(None, tuned), [])
     wanted = _by_kernel(extract_tasks(module, combinations))
-    records = database.best_by_kernel(usual, _RECORDS_PER_WORKLOAD) if database else None
-    selector = Selector(records, target, threads)
     kernels = tuple(selector.select(tasks, wanted[key]) for key, tasks in usual.items())
     return module, BuildReport(kernels, tuple(combinations), tuple(notes))
 
 
-def _tuned_combinations(program: Program, database: Database, target: Target) -> list[Mapping[str, int]]:
+def _tuned_combinations(program: Program, database: Database, target_name: str) -> list[Mapping[str, int]]:
     found: dict[tuple[int, ...], Mapping[str, int]] = {}
-    for settings in database.recent_settings(program.key, target.name, _RECENT_SESSIONS):
+    for settings in database.recent_settings(program.key, target_name, _RECENT_SESSIONS):
         try:
             shapes = resolve_shapes(program.module, settings.get("shapes"))
         except UsageError:

@@ -14,6 +14,7 @@ from tracetune.base.target import Target
 from tracetune.ir.graph.nodes import Module
 from tracetune.ir.passes.kinds import module_pass
 from tracetune.loading import needs_device
+from tracetune.runners.cluster.runner import ClusterRunner
 from tracetune.runners.cpu import CpuRunner, require_runnable
 from tracetune.runners.protocol import Runner
 from tracetune.schedules.schedule import Schedule
@@ -44,6 +45,7 @@ def tune(
     knobs: bool = False,
     passes: Passes = None,
     remote: str | None = None,
+    cluster: str | None = None,
     runner: Runner | None = None,
     cost_model: CostModel | None = None,
     rules: Sequence[Rule] = (),
@@ -53,14 +55,17 @@ def tune(
     It stops after `time` seconds from `started` (a reading of `time.monotonic()`, by default now),
     after `trials` candidates, or when nothing improves. With `knobs` it also tunes the choices that
     passes offer, those of the user's own `passes` included. Ctrl-C raises `TuningInterrupted`.
+    `cluster` is the address of a Dask scheduler whose workers measure; `threads` defaults to their cores.
     """
     budget = Budget(monotonic() if started is None else started, *_checked_limits(time, trials))
     if not isinstance(seed, numbers.Integral):
         raise UsageError(f"the seed must be a whole number, not {seed!r}")
     machine = Target.parse(target)
-    threads, seed = machine.thread_count(threads), int(seed) % 2**31
+    wanted_threads, threads, seed = threads, machine.thread_count(threads), int(seed) % 2**31
     # The runner comes first, since its workers start while the model is read.
-    with _running(runner, machine, remote) as runner:
+    with _running(runner, machine, remote, cluster, wanted_threads) as runner:
+        if isinstance(runner, ClusterRunner) and wanted_threads is None:
+            threads = runner.threads
         program = read_program(model, passes)
         sizes = resolve_shapes(program.module, shapes)
         with opened(db, create=True) as database:
@@ -143,13 +148,19 @@ class TuneKernels:
 
 
 def _running(
-    runner: Runner | None, target: Target, remote: str | None
+    runner: Runner | None,
+    target: Target,
+    remote: str | None,
+    cluster: str | None = None,
+    threads: int | None = None,
 ) -> contextlib.AbstractContextManager[Runner]:
     """A runner that the caller made stays open."""
+    if sum(place is not None for place in (runner, remote, cluster)) > 1:
+        raise UsageError("give only one of a runner, a remote device and a cluster")
     if runner:
-        if remote is not None:
-            raise UsageError("give either a runner or a remote device, not both")
         return contextlib.nullcontext(runner)
+    if cluster is not None:
+        return ClusterRunner(cluster, target, threads)
     if needs_device(target, remote):
         from tracetune.runners.device.runner import DeviceRunner
 

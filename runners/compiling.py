@@ -29,7 +29,7 @@ class Binary:
 
 
 def pack(job: Job) -> bytes:
-    """What a worker must know, the user's intrinsics included. It only ever goes down our own pipes."""
+    """What a worker must know, the user's intrinsics included. It is sent, and never stored."""
     return pickle.dumps((job, INTRINSICS))
 
 

@@ -16,6 +16,7 @@ from tracetune.runners import bench
 from tracetune.runners.compilers import Compilers, Sizes, other_sizes
 from tracetune.runners.compiling import Binary
 from tracetune.runners.faults import Failed, OutOfTime, Unmeasurable
+from tracetune.runners.processor import cpu_model
 from tracetune.runners.protocol import Job, Measurement
 from tracetune.runners.turns import Turns
 from tracetune.runners.worker import Worker
@@ -43,7 +44,7 @@ class CpuRunner:
     def __init__(
         self, timeout: float | None = None, memory_limit: int | None = None, compilers: int | None = None
     ) -> None:
-        self.machine = host().name
+        self.machine = cpu_model()
         self._timeout = timeout
         self._best: WeakKeyDictionary[Job, float] = WeakKeyDictionary()
         self._turns = Turns()

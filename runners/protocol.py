@@ -38,6 +38,8 @@ class Runner(Protocol):
 
     Results come in the order of `traces`. They may stop short when `deadline`, a reading of
     `time.monotonic()`, has passed. Both methods may raise `Unmeasurable`.
+
+    One that times on several machines at once gives their number as `machines`, and gets larger rounds.
     """
 
     @property

@@ -90,10 +90,7 @@ def write_artifacts(path: str | os.PathLike[str], artifacts: Sequence[Artifact])
 
 
 def read_artifact(path: str | os.PathLike[str]) -> Artifact:
-    """The build that uses the most of this CPU, or the first if none runs here.
-
-    It is read into memory, so nothing that later happens to the file affects it.
-    """
+    """The best build for this CPU. It is read into memory, so later changes to the file do not affect it."""
     try:
         with open(path, "rb") as file:
             table = _read_table(file)
@@ -101,7 +98,7 @@ def read_artifact(path: str | os.PathLike[str]) -> Artifact:
                 Target(**build["target"] | {"features": frozenset(build["target"]["features"])})
                 for build in table["builds"]
             ]
-            target = max(targets, key=lambda target: len(target.features) if target.runs_here else -1)
+            target = best_for_host(targets)
             pairs = zip(table["lengths"], table["checksums"], strict=True)
             sections = [_read_section(file, length, checksum) for length, checksum in pairs]
     except OSError as error:
@@ -115,6 +112,16 @@ def read_artifact(path: str | os.PathLike[str]) -> Artifact:
     return Artifact(
         target, build["mode"], build["metadata"], decode(signatures), bytecode, pool, boxes, objects, weights
     )
+
+
+def best_for_host(targets: Sequence[Target]) -> Target:
+    """The one that uses the most of this CPU, or else that asks the least. Its own name settles a tie."""
+
+    def merit(target: Target) -> tuple[int, bool]:
+        count = len(target.features)
+        return count if target.runs_here else -1 - count, target.name == host().name
+
+    return max(targets, key=merit)
 
 
 def require_runs_here(target: Target) -> None:

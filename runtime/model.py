@@ -45,6 +45,8 @@ class Model:
         self, artifact: Artifact, threads: int | None = None, machine: Machine | None = None
     ) -> None:
         self.artifact = artifact
+        # What `save` writes: after a build for several targets, the others' artifacts too.
+        self.builds: Sequence[Artifact] = (artifact,)
         self.threads = thread_count(threads)
         self._numbers = {signature.name: number for number, signature in enumerate(artifact.signatures)}
         self._signature = artifact.signatures[self._numbers["main"]]
@@ -96,7 +98,7 @@ class Model:
         return self._signature.input_shapes(sizes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_artifacts(path, [self.artifact])
+        write_artifacts(path, self.builds)
 
     def function(self, name: str) -> Callable[..., Any]:
         """Any function of the module, to be called as the model is."""

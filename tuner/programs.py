@@ -18,7 +18,7 @@ from tracetune.ir.passes.knobs import Choices, Option
 from tracetune.ir.passes.pipeline import lower_module
 from tracetune.ir.script.spelling import show_type
 from tracetune.tuner.operators import module_of
-from tracetune.tuner.selection import distance, is_for
+from tracetune.tuner.selection import distance, is_compatible
 from tracetune.tuner.shapes import Shapes
 
 if TYPE_CHECKING:
@@ -75,11 +75,13 @@ class Program:
         self, database: Database, target: Target, threads: int, shapes: Shapes
     ) -> list[Mapping[str, Option]]:
         """Costs compare only at the same sizes: those asked for, or else the latest that were tuned."""
-        found = [choice for choice in database.choices(self.key) if is_for(choice.target, target)]
+        found = [choice for choice in database.choices(self.key) if is_compatible(choice.target, target)]
         if not found or _LOWERED in self.module.attrs:
             return []
         wanted = {name: list(sizes) for name, sizes in shapes.sizes.items()}
-        model = min(found, key=lambda c: (distance(c.target, threads), c.shapes != wanted, -c.created))
+        model = min(
+            found, key=lambda c: (distance(c.target, target, threads), c.shapes != wanted, -c.created)
+        )
         return [c.trace for c in found if c.target == model.target and c.shapes == model.shapes]
 
 

@@ -87,7 +87,8 @@ class TaskTuner:
 
     @property
     def round_size(self) -> int:
-        return max(1, min(ROUND_SIZE, int(_ROUND_SECONDS / self.seconds_per_trial)))
+        machines = getattr(self._recorder.runner, "machines", 1)
+        return max(1, min(ROUND_SIZE * machines, int(_ROUND_SECONDS / self.seconds_per_trial)))
 
     @property
     def seconds_to_confirm(self) -> float:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracetune.base.errors import Error
-from tracetune.base.target import Target, host
+from tracetune.base.target import Target
 from tracetune.codegen.kernel.generate import GENERATOR_VERSION
 from tracetune.database.records import Record, TargetRecord
 from tracetune.ir.loop.kernel import Kernel
+from tracetune.runners.processor import cpu_model
+from tracetune.schedules.intrinsics import INTRINSICS
 from tracetune.schedules.lower import lower
 from tracetune.schedules.schedule import Schedule
 from tracetune.schedules.search.space import Space
@@ -85,10 +87,20 @@ def is_for(recorded: TargetRecord, target: Target) -> bool:
     return recorded.name == target.name and frozenset(recorded.features) == target.features
 
 
-def distance(recorded: TargetRecord, threads: int) -> tuple[float, bool, int, str]:
-    """Orders the measurements of one target: the nearest thread count first, and then this machine's."""
+def is_compatible(recorded: TargetRecord, target: Target) -> bool:
+    """Tiles fit the vector registers, so with other vectors a trace serves worse than the default."""
+    return (
+        recorded.architecture == target.architecture
+        and recorded.to_target().vector_bytes == target.vector_bytes
+    )
+
+
+def distance(recorded: TargetRecord, target: Target, threads: int) -> tuple[Any, ...]:
+    """Orders measurements: by likeness of the target, then of the thread count, and then this machine's."""
+    unlike = not is_for(recorded, target), len(target.features.symmetric_difference(recorded.features))
     ratio = max(recorded.threads, threads) / min(recorded.threads, threads)
-    return ratio, recorded.machine != host().name, -recorded.threads, recorded.machine
+    ties = -recorded.threads, recorded.machine, recorded.name, recorded.features
+    return unlike, ratio, recorded.machine != cpu_model(), ties
 
 
 @dataclass(frozen=True)
@@ -111,6 +123,11 @@ class Selector:
             shown.key, shown.kernel.name, shown.description, calls, not shown.obstacle, tuple(versions)
         )
 
+    def serving_targets(self) -> list[str]:
+        """The names of those whose records may serve, the target's own first."""
+        usable = self._nearest_first(record for some in (self.records or {}).values() for record in some)
+        return list(dict.fromkeys([self.target.name, *(record.target.name for record in usable)]))
+
     def _exact(self, task: Task) -> Version:
         records = [record for record in self._usable(task) if record.workload.sizes == task.sizes]
         return self._first_that_replays(task, task.static, records, task.sizes)
@@ -121,12 +138,17 @@ class Selector:
             return math.prod(max(a, b, 1) / max(min(a, b), 1) for a, b in pairs)
 
         records = [record for record in self._usable(task) if misfit(record) <= _FURTHEST_FIT]
-        records.sort(key=lambda record: (misfit(record), [-size for size in record.workload.sizes]))
+        records.sort(
+            key=lambda r: (not is_for(r.target, self.target), misfit(r), [-size for size in r.workload.sizes])
+        )
         return self._first_that_replays(task, task.kernel, records, None)
 
     def _usable(self, task: Task) -> list[Record]:
-        records = [r for r in (self.records or {}).get(task.key, ()) if is_for(r.target, self.target)]
-        return sorted(records, key=lambda record: (distance(record.target, self.threads), record.rank))
+        return self._nearest_first((self.records or {}).get(task.key, ()))
+
+    def _nearest_first(self, records: Iterable[Record]) -> list[Record]:
+        usable = [record for record in records if is_compatible(record.target, self.target)]
+        return sorted(usable, key=lambda r: (distance(r.target, self.target, self.threads), r.rank))
 
     def _first_that_replays(
         self, task: Task, kernel: Kernel, records: Iterable[Record], sizes: tuple[int, ...] | None
@@ -138,6 +160,11 @@ class Selector:
             except Error as error:
                 notes.append(f"a recorded trace does not replay ({error})")
                 continue
+            if not is_for(record.target, self.target):
+                if lacking := self._forgone(task, record):
+                    notes.append(f"its records for {record.target.name} could not use {lacking}")
+                    continue
+                notes.append(f"tuned for a compatible CPU, {record.target.name}")
             if record.target.threads != self.threads:
                 notes.append(f"tuned for {record.target.threads} threads, not {self.threads}")
             if record.generator != GENERATOR_VERSION:
@@ -147,6 +174,13 @@ class Selector:
             return Version(sizes, True, "; ".join(dict.fromkeys(notes)), record.trace)
         note = "; ".join(dict.fromkeys(notes)) or self._why_none(task)
         return Version(sizes, False, note, self._default(task).trace.to_json())
+
+    def _forgone(self, task: Task, record: Record) -> str:
+        """An intrinsic of the default that the record's CPU lacks, and that no tuning makes up for."""
+        used = (step.args[1] for step in self._default(task).trace.instructions if step.name == "tensorize")
+        return next(
+            (name for name in used if not INTRINSICS[name].features <= set(record.target.features)), ""
+        )
 
     def _default(self, task: Task) -> Schedule:
         if task.refusal:

@@ -10,12 +10,12 @@ import typer
 
 import tracetune
 from tracetune.base.errors import Error
-from tracetune.cli import bench, build, db, demo, doctor, output, run, tune
+from tracetune.cli import bench, build, db, demo, doctor, output, report, run, tune
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
 )
-for command in (tune.tune, build.build, run.run, bench.bench, demo.demo, doctor.doctor):
+for command in (tune.tune, build.build, run.run, bench.bench, report.report, demo.demo, doctor.doctor):
     app.command()(command)
 app.add_typer(db.app, name="db")
 

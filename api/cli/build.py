@@ -23,7 +23,7 @@ def build(
     model: options.Model,
     artifact: Annotated[Path, Option("--output", "-o", metavar="ARTIFACT", help="The file to write.")],
     db: options.Db = None,
-    target: options.Target = "native",
+    target: options.Targets = None,
     shape: options.Shapes = None,
     threads: options.Threads = None,
     mode: Annotated[
@@ -40,24 +40,35 @@ def build(
     shapes = options.parse_shapes(shape)
     options.check_output(artifact, model, options.database_file(db))
     with tt.dumping(dump) if dump else nullcontext():
-        report, fields = build_file(
-            model, artifact, db, target=target, shapes=shapes, threads=threads, mode=mode, strict=strict
+        reports, fields = build_file(
+            model,
+            artifact,
+            db,
+            target=target or "native",
+            shapes=shapes,
+            threads=threads,
+            mode=mode,
+            strict=strict,
         )
     if as_json:
         output.print_json(fields)
     else:
-        print_built(report, fields)
+        print_built(reports, fields)
 
 
 def build_file(
     model: Any, artifact: Path, db: str | None, **settings: Any
-) -> tuple[BuildReport, dict[str, Any]]:
-    """Returns the report, and what `--json` prints."""
+) -> tuple[dict[str, BuildReport], dict[str, Any]]:
+    """Returns each target's report, and what `--json` prints, which starts with this CPU's."""
     start = time.monotonic()
     built = tt.build(model, db, **settings)
     built.save(artifact)
-    report = tt.report_of(built)
-    return report, report_fields(report) | {"output": str(artifact), "seconds": time.monotonic() - start}
+    reports = {each.target.name: tt.report_of(built, each.target) for each in built.builds}
+    return reports, report_fields(tt.report_of(built)) | {
+        "targets": {name: report_fields(report) for name, report in reports.items()},
+        "output": str(artifact),
+        "seconds": time.monotonic() - start,
+    }
 
 
 def report_fields(report: BuildReport) -> dict[str, Any]:
@@ -71,8 +82,11 @@ def report_fields(report: BuildReport) -> dict[str, Any]:
     }
 
 
-def print_built(report: BuildReport, fields: Mapping[str, Any]) -> None:
-    print_report(report, every_kernel=False)
+def print_built(reports: Mapping[str, BuildReport], fields: Mapping[str, Any]) -> None:
+    for target, report in reports.items():
+        if len(reports) > 1:
+            output.say(f"For {target}:")
+        print_report(report, every_kernel=False)
     output.say(f"Wrote {fields['output']} in {fields['seconds']:.1f} s.")
 
 

@@ -13,6 +13,7 @@ _LIBRARIES = ("numpy", "llvmlite", "onnx", "optuna", "xgboost", "sqlalchemy")
 # A library, what it is for, and how to get it.
 _OPTIONAL_LIBRARIES = (
     ("onnxruntime", "bench --compare", "pip install onnxruntime"),
+    ("distributed", "tune --cluster", "pip install distributed"),
     ("psycopg", "PostgreSQL databases", "pip install 'psycopg[binary]'"),
 )
 

@@ -51,8 +51,8 @@ def _moment(seconds: float | None) -> str | None:
 
 
 def _target(item: Any) -> str:
-    elsewhere = item.target.machine not in ("", item.target.name)
-    return f"{item.target.name} on {item.target.machine}" if elsewhere else item.target.name
+    machine = item.target.machine.partition(" (")[0]  # The maker's name of a CPU is too long for a table.
+    return item.target.name if machine in ("", item.target.name) else f"{item.target.name} on {machine}"
 
 
 _WORKLOAD: Columns = {

@@ -26,6 +26,10 @@ Db = Annotated[
 Target = Annotated[
     str, Option(metavar="T", help="native, x86-64-v3, x86-64-v4, aarch64 or an LLVM CPU name.")
 ]
+Targets = Annotated[
+    list[str] | None,
+    Option("--target", metavar="T", help="As for tune. Repeat it for one file that picks a build at load."),
+]
 Shapes = Annotated[
     list[str] | None,
     Option(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -38,6 +39,9 @@ def tune(
     seed: Annotated[int, Option(metavar="N", help="Seeds the search.")] = 0,
     threads: options.Threads = None,
     knobs: Annotated[bool, Option("--knobs", help="Also tune graph-level choices, such as fusion.")] = False,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Measure on the workers of this Dask scheduler.")
+    ] = None,
     artifact: Annotated[
         Path | None, Option("--output", "-o", metavar="ARTIFACT", help="Build this file afterwards.")
     ] = None,
@@ -47,18 +51,21 @@ def tune(
     shapes = options.parse_shapes(shape)
     if artifact:
         options.check_output(artifact, model, options.database_file(db))
-    result, peak = tune_with_progress(
-        model,
-        db,
-        target,
-        threads,
-        shapes=shapes,
-        time=time,
-        trials=trials,
-        seed=seed,
-        knobs=knobs,
-        started=context.obj,
-    )
+    with nullcontext() if cluster is None else _join(cluster, target, threads) as runner:
+        threads = runner.threads if runner else threads
+        result, peak = tune_with_progress(
+            model,
+            db,
+            target,
+            threads,
+            shapes=shapes,
+            time=time,
+            trials=trials,
+            seed=seed,
+            knobs=knobs,
+            runner=runner,
+            started=context.obj,
+        )
     fields: dict[str, Any] = asdict(result) | {
         "cost": result.cost,
         "default_cost": result.default_cost,
@@ -68,11 +75,11 @@ def tune(
     if not as_json:
         print_summary(result, peak)
     if artifact and not interrupted:
-        report, fields["build"] = build_file(
+        reports, fields["build"] = build_file(
             model, artifact, db, target=target, shapes=result.shapes, threads=threads
         )
         if not as_json:
-            print_built(report, fields["build"])
+            print_built(reports, fields["build"])
     elif not as_json:
         command = _build_command(model, db and result.database, target, threads, result)
         output.say("The same command resumes." if interrupted else f"Next: {command}")
@@ -80,6 +87,15 @@ def tune(
         output.print_json(fields)
     if interrupted:
         raise typer.Exit(130)
+
+
+def _join(cluster: str, target: str, threads: int | None) -> tt.ClusterRunner:
+    runner = tt.ClusterRunner(cluster, target, threads)
+    machines, each = output.count(runner.machines, "machine"), output.count(runner.threads, "thread")
+    output.note(f"Measuring on {machines}: {runner.machine}, {each}.")
+    for reason in runner.left_out:
+        output.note(f"Left out {reason}")
+    return runner
 
 
 def tune_with_progress(
@@ -90,7 +106,8 @@ def tune_with_progress(
     from tracetune.peak import fma_peak
     from tracetune.tuner.progress import TuningInterrupted
 
-    peak = fma_peak(thread_count(threads), samples=3) if tt.Target.parse(target).runs_here else None
+    is_here = tt.Target.parse(target).runs_here and not settings.get("runner")
+    peak = fma_peak(thread_count(threads), samples=3) if is_here else None
     try:
         with showing_progress(peak) as progress:
             return tt.tune(model, db, target=target, threads=threads, progress=progress, **settings), peak

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import ssl
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -39,8 +38,9 @@ class Connection:
         try:
             self._client = distributed.Client(address, timeout=ANSWER_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
-            cause = error.__cause__ if isinstance(error.__cause__, ssl.SSLError) else error
-            raise ClusterError(f"cannot connect to the cluster at {address}: {cause}") from None
+            raise ClusterError(
+                f"cannot connect to the cluster at {address}: {error.__cause__ or error}"
+            ) from None
 
     def heartbeats(self) -> dict[str, float]:
         """When the scheduler last heard from each worker that takes work, by its own clock."""

@@ -12,6 +12,7 @@ from tracetune.base.target import Target
 from tracetune.runners.cluster import station
 from tracetune.runners.cluster.connection import ClusterError, Connection
 from tracetune.runners.cluster.station import Declaration
+from tracetune.runners.processor import can_run
 
 # Dask itself gives a worker that has frozen or been cut off five minutes.
 SILENCE_SECONDS = 20.0
@@ -132,7 +133,7 @@ class Roster:
         declared = member.declaration.result()
         if declared.release != self._own.release:
             return f"has {declared.release}, not {self._own.release}"
-        if not self._target.runs_on(declared.target):
+        if not can_run(declared.target, self._target):
             return f"its target is {declared.target.name}, which cannot run this code"
         if self.kind and self._kind_of(declared) != self.kind:
             return f"is another kind of machine: {declared.model}, {declared.cores} cores"

@@ -21,6 +21,7 @@ from tracetune.runners.cluster.roster import Kind, Roster, describe
 from tracetune.runners.cluster.station import Batch
 from tracetune.runners.compiling import pack
 from tracetune.runners.faults import Unmeasurable
+from tracetune.runners.processor import can_run
 from tracetune.runners.protocol import Job, Measurement
 from tracetune.schedules.trace import Trace
 
@@ -131,7 +132,7 @@ class ClusterRunner:
         return kind
 
     def _batch(self, job: Job, traces: Sequence[Trace], is_confirming: bool, best: float | None) -> Batch:
-        if not job.target.runs_on(self._target):
+        if not can_run(self._target, job.target):
             raise UsageError(f"this runner chose its workers for {self._target.name}, not {job.target.name}")
         if job not in self._packed:
             self._packed[job] = pack(job)

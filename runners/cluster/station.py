@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 
 from tracetune.base.target import Target, host, thread_count
 from tracetune.codegen.kernel.generate import GENERATOR_VERSION
@@ -43,6 +42,8 @@ class Batch:
 
 
 def declare() -> Declaration:
+    from importlib import metadata
+
     release = f"tracetune {metadata.version('tracetune')} with generator {GENERATOR_VERSION}"
     return Declaration(machine_identity(), cpu_model(), host(), thread_count(), release)
 
