@@ -14,6 +14,7 @@ from tracetune.ir.loop.expr import Buffer, Expr, Load
 from tracetune.ir.loop.kernel import Kernel, LoopStage, Stage
 from tracetune.ir.loop.stmt import Allocate, Body, For, If, Let, LoopKind
 from tracetune.ir.symbolic import Axis, Dim, Symbol
+from tracetune.schedules.lowering.interior import with_interior
 from tracetune.schedules.lowering.nest import Nest
 from tracetune.schedules.lowering.regions import Range, region_read
 from tracetune.schedules.lowering.tile import Fetch, Tile, TileLoop
@@ -127,7 +128,7 @@ class _Lowering:
             if not symbolic.at_most(1, terms):
                 before = (If(expr.apply("eq", expr.Index(terms), 0), self._initialize(nest, outer, inner)),)
         if not outer:
-            return (*before, self._tile(nest, inner, initializing))
+            return (*before, with_interior(self._tile(nest, inner, initializing)))
 
         loop = outer[0]
         extent = symbolic.minimum(*nest.bounds(loop))
@@ -197,7 +198,9 @@ class _Lowering:
             region = region_read([(_stage(block), covered(block))], [prefetch.buffer])
             first = symbolic.flat_index((r.start for r in region), prefetch.buffer.shape)
             length = symbolic.flat_index((r.size - 1 for r in region), prefetch.buffer.shape) + 1
-            self.spans[block, prefetch] = first + length, length
+            counter = self.path[-1].axis
+            step = symbolic.linear(first, counter) if counter else None
+            self.spans[block, prefetch] = first + (step[0] if step and step[0] != 0 else length), length
         domains = {block: covered(block) for block in guests}
         owners = [b for b in guests if not b.trails] + [loop.block] * (self._drained_at(loop.block) is loop)
         allocated = [buffer for block in owners for buffer in self._allocate(block, covered(block))]

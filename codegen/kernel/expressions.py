@@ -92,6 +92,8 @@ class Evaluation:
 
     def value(self, node: Expr, point: Point) -> Value:
         key = self._key(node, point)
+        if key[1] and (everywhere := self._values.get((node, False, *key[2:]))):
+            return everywhere
         if key not in self._values:
             self._values[key] = self._compute(node, point)
         return self._values[key]
@@ -135,11 +137,17 @@ class Evaluation:
     def _compute(self, node: Expr, point: Point) -> Value:
         frame, fn = self.frame, self.frame.fn
         match node:
+            case Apply("select", (Apply("lt", (Index(left), Const(right))), then, otherwise)) if isinstance(
+                known := point.place(left), int
+            ):
+                return self.value(then if known < right else otherwise, point)
             case Apply("guard", (condition, then, otherwise)):
                 test = self.value(condition, point)
                 failed = fn.binary("xor", test, lanes.literal_like(test, 1))
-                operands = [test, self.value(then, point.under(frame, test))]
-                operands.append(self.value(otherwise, point.under(frame, failed)))
+                fallback = self.value(otherwise, point.under(frame, failed))
+                if {condition, then} <= self.analysis.has_effects:
+                    return self._only_if_needed(node, test, fallback, point.under(frame, test))
+                operands = [test, self.value(then, point.under(frame, test)), fallback]
             case Apply(op, (Index(left) | Const(left), Index(right) | Const(right))) if (
                 op in expr.COMPARISONS and node.children[0].dtype is DType.INT64
             ):
@@ -166,6 +174,22 @@ class Evaluation:
             case _:
                 return self.given[node]
         return self._operate(node, operands)
+
+    def _only_if_needed(self, guard: Apply, test: Value, fallback: Value, point: Point) -> Value:
+        """A guard that depends on data often holds in no lane, and masked loads are not free."""
+        fn, outer = self.frame.fn, self._values
+        varies = any(
+            point.lanes.axis in symbolic.symbols_of(point.place(a)) for a in self.analysis.axes[guard]
+        )
+        fallback = lanes.splat(fn, fallback, point.lanes.width * varies)
+
+        def taken() -> Values:
+            return [self._operate(guard, [test, self.value(guard.operands[1], point), fallback])]
+
+        self._values = dict(outer)
+        (result,) = fn.branch(lanes.any_lane(fn, test), taken, lambda: [fallback])
+        self._values = outer
+        return result
 
     def _operate(self, node: Apply, operands: Values) -> Value:
         return arithmetic.operate(self.frame.fn, node.op, operands, node.operands[-1].dtype, node.dtype)

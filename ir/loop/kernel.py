@@ -142,6 +142,11 @@ class Kernel:
     requirements: tuple[Requirement, ...] = ()
     attrs: Mapping[str, object] = field(default_factory=dict)
 
+    def __str__(self) -> str:
+        from tracetune.ir.script.printer import show
+
+        return show(self)
+
     @property
     def buffers(self) -> tuple[Buffer, ...]:
         """The inputs, then all that the stages write."""

@@ -24,6 +24,7 @@ from tracetune.ir.passes.unsigned_weights import unsign_weights
 from tracetune.ir.passes.views import absorb_views, reshape_as_view
 from tracetune.ir.passes.weight_lifting import lift_weights
 from tracetune.ir.passes.weight_packing import pack_weights
+from tracetune.ir.passes.winograd.choice import use_winograd
 from tracetune.ir.patterns.partition import inline_composites
 
 
@@ -48,6 +49,7 @@ def lowering(target: Target, evaluate: Evaluator = evaluate_in_numpy) -> Sequenc
             reshape_as_view,  # Permutations may have cancelled.
             offload_loop_patterns,  # Fused kernels may match now.
             canonicalize_kernels,
+            use_winograd(target),
             unsign_weights(target),
             pack_weights(target),
             share_common_subexpressions,  # A shared weight is packed once.

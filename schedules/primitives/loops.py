@@ -125,7 +125,7 @@ class LoopPrimitives(ScheduleState):
 
     @primitive
     def prefetch(self, block: Block, operand: int, loop: Loop) -> None:
-        """During each iteration of `loop`, fetches the memory after what that iteration reads.
+        """During each iteration of `loop`, fetches what the next reads, or else the memory that follows.
 
         The requests are spread over the block's reduction loops, so they overlap its arithmetic.
         """

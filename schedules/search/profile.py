@@ -18,6 +18,7 @@ from tracetune.schedules.primitives.padding import product_factors
 # Vector instructions for one operation, where that is not about one.
 _INSTRUCTIONS = {"exp": 14, "erf": 20, "tanh": 18, "div": 8, "sqrt": 10, "floordiv": 40, "mod": 40, "rem": 40}
 _LIBRARY_CALL = 400
+_MOST_SELECTED = 64
 _LINE, _PAGE = 64, 4096
 _NATIVE_FUNCTIONS = {"floor", "ceil", "round"}
 
@@ -71,7 +72,10 @@ class Access:
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """`operations` counts vector instructions for one point of the domain."""
+    """`operations` counts vector instructions for one point of the domain.
+
+    `selector` is a short axis that moves no load, and only selects among values that share their work.
+    """
 
     extents: tuple[int, ...]
     spatial: int
@@ -82,12 +86,16 @@ class Profile:
     operations: float
     reads: tuple[Access, ...]
     write: Access
+    selector: int | None
 
     @functools.cached_property
     def work(self) -> float:
-        return math.prod(self.extents) * (
-            self.operations + (0 if self.is_contraction else len(self.reads) + 1)
-        )
+        loads = 0 if self.is_contraction else len(self.reads) / self.copies + 1
+        return math.prod(self.extents) * (self.operations + loads)
+
+    @property
+    def copies(self) -> int:
+        return 1 if self.selector is None else self.extents[self.selector]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,16 +106,24 @@ def profile(stage: Stage, target: Target) -> Profile:
     summed = stage.reducer is not None and stage.reducer.name == "sum"
     is_contraction = summed and len(loads) == 2 and product_factors(stage.values[0]) is not None
     roots = stage.values + (stage.reducer.results if stage.reducer else ())
+    extents = tuple(max(symbolic.evaluate(axis.extent, {}), 1) for axis in axes)
+    selectors = symbolic.symbols_of(*expr.dims_in(*roots)) - symbolic.symbols_of(*expr.dims_in(*loads))
+    short = [n for n, axis in enumerate(axes[:-1]) if axis in selectors and 1 < extents[n] <= _MOST_SELECTED]
+    selector = short[-1] if short and len(loads) >= extents[short[-1]] and not stage.reducer else None
+    operations: float = sum(map(_instructions, expr.walk(*roots)))
+    if selector is not None:
+        operations = operations / extents[selector] - 2  # the selects and their conditions fold away
     return Profile(
-        tuple(max(symbolic.evaluate(axis.extent, {}), 1) for axis in axes),
+        extents,
         len(stage.axes),
         lanes,
         target.registers(stage.outputs[0].dtype),
         stage.reducer is not None,
         is_contraction,
-        1 if is_contraction else sum(map(_instructions, expr.walk(*roots))),
+        1 if is_contraction else max(operations, 0),
         tuple(_access(load, axes, lanes) for load in loads),
         _access(stage.outputs[0][stage.axes], axes, lanes),
+        selector,
     )
 
 

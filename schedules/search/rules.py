@@ -17,7 +17,14 @@ from tracetune.schedules.search.groups import Group, find_groups
 from tracetune.schedules.search.members import KERNEL, LEVELS, PARALLEL_WORK, TILE, Member
 from tracetune.schedules.search.operands import arrange_data, follow_layouts
 from tracetune.schedules.search.profile import profile
-from tracetune.schedules.search.registers import Ask, apply_tile, choose_tile, keep_default
+from tracetune.schedules.search.registers import (
+    Ask,
+    Form,
+    RegisterTile,
+    apply_tile,
+    choose_tile,
+    keep_default,
+)
 from tracetune.schedules.search.tiling import tile_group
 
 _TUNED_SHARE = 0.03  # of a kernel's work, below which a stage keeps its default loops
@@ -75,7 +82,14 @@ class Rules:
         for position, facts in group.facts.items():
             member = members[position] = Member(blocks[position], None)
             tuned = facts.work >= self._work * _TUNED_SHARE
-            member.tile = choose_tile(member.stage, self.target, asker(position) if tuned else keep_default)
+            if facts.selector is None:
+                member.tile = choose_tile(
+                    member.stage, self.target, asker(position) if tuned else keep_default
+                )
+            else:
+                member.tile = RegisterTile(
+                    Form(facts.spatial - 1, ()), facts.lanes, facts.selector, facts.copies
+                )
             if not group.follows_tiles(position):
                 choice = asker(position)("level", LEVELS if facts.reduces else (*LEVELS, "inline"), "kernel")
                 member.level = LEVELS.index(choice) if choice in LEVELS else KERNEL
@@ -98,30 +112,33 @@ class Rules:
             levels[member.block] = min(member.level, outermost)
             if (site := tiling.sites[levels[member.block]]) is not None:
                 sch.compute_at(member.block, site)
-        self._schedule_inside(sch, root, tiling.inner, False)
-        for member in others:
-            alone = member.block.site is None
-            self._schedule_inside(sch, member, sch.get_loops(member.block), tiling.parallel and alone)
+        own_loops = {}
+        for member in (root, *others):
+            loops = tiling.inner if member is root else sch.get_loops(member.block)
+            alone = member is not root and member.block.site is None
+            own_loops[member.block] = self._schedule_inside(sch, member, loops, tiling.parallel and alone)
         for buffer in main.prefetched:
-            if buffer in main.stage.reads and (
-                loop := tiling.advancing(main, group.facts[group.main], buffer)
-            ):
-                sch.prefetch(main.block, main.stage.reads.index(buffer), loop)
+            if buffer in main.stage.reads:
+                access = next(read for read in group.facts[group.main].reads if read.buffer is buffer)
+                if loop := tiling.advancing(main, access, own_loops[main.block]):
+                    sch.prefetch(main.block, main.stage.reads.index(buffer), loop)
 
     def _schedule_inside(
         self, sch: Schedule, member: Member, loops: Sequence[Loop | None], shared: bool
-    ) -> None:
-        """With `shared`, the block runs on its own, and so has to share its loops among the threads."""
+    ) -> list[Loop]:
+        """Returns the block's own loops around its register tile.
+
+        With `shared` the block runs alone, and so has to share those among the threads.
+        """
         if member.tile is None:
-            return
+            return []
         facts = profile(member.stage, self.target)
         if not facts.reduces:
             follow_layouts(sch, member.tile, facts)
         outside = apply_tile(sch, member.block, loops, member.tile)
-        if shared and outside and facts.work >= PARALLEL_WORK:
-            if (
-                math.prod([int(str(loop.extent())) for loop in outside[:-1]])
-                >= _TASKS_PER_THREAD * self.threads
-            ):
-                outside.pop()
-            sch.parallel(sch.fuse(*outside) if len(outside) > 1 else outside[0])
+        if not (shared and outside and facts.work >= PARALLEL_WORK):
+            return outside
+        if math.prod([int(str(loop.extent())) for loop in outside[:-1]]) >= _TASKS_PER_THREAD * self.threads:
+            outside.pop()
+        sch.parallel(sch.fuse(*outside) if len(outside) > 1 else outside[0])
+        return []

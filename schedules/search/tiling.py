@@ -6,12 +6,11 @@ import functools
 import math
 from dataclasses import dataclass
 
-from tracetune.ir.loop.expr import Buffer
 from tracetune.schedules.records import Loop
 from tracetune.schedules.schedule import Schedule
 from tracetune.schedules.search.groups import Group
 from tracetune.schedules.search.members import PARALLEL_WORK, TASK, TILE, Member
-from tracetune.schedules.search.profile import Profile
+from tracetune.schedules.search.profile import Access
 from tracetune.schedules.search.registers import Ask
 
 ALL = 1 << 30
@@ -24,20 +23,27 @@ _PLENTY_OF_TASKS = 8  # for each thread
 class Tiling:
     """`sites` has the loop for each level, and `inner` the root's remaining loop for each axis.
 
-    `tiles` has the loops within a task, each with the main stage's axis that it moves.
+    `tiles` has the loops within a task, each with the axis that it moves among the main stage's `axes`.
     """
 
     parallel: bool
     sites: list[Loop | None]
     inner: list[Loop | None]
     tiles: list[tuple[int, Loop]]
+    axes: list[int]
 
-    def advancing(self, main: Member, facts: Profile, buffer: Buffer) -> Loop | None:
+    def advancing(self, main: Member, access: Access, own: list[Loop]) -> Loop | None:
         """The innermost loop that moves the main block on to another part of an operand."""
         block = main.block
         if block.site is None and self.sites[TASK] not in block.loops:
             return None
-        access = next(access for access in facts.reads if access.buffer is buffer)
+        for loop in reversed(own):
+            if (
+                (axis := loop.steps[0][0]) not in self.axes
+                and access.strides[axis] != 0
+                and loop.extent() != 1
+            ):
+                return loop
         moving = [loop for axis, loop in self.tiles if access.strides[axis] != 0]
         return moving[-1] if moving and block.site in (None, self.sites[TILE]) else self.sites[TASK]
 
@@ -85,7 +91,9 @@ def tile_group(sch: Schedule, group: Group, root: Member, main: Member, threads:
     task = sch.fuse(*tasks) if len(tasks) > 1 else tasks[0] if tasks else None
     if task is not None and parallel:
         sch.parallel(task)
-    return Tiling(parallel, [None, task, tiles[-1][1] if tiles else task], inner, tiles)
+    return Tiling(
+        parallel, [None, task, tiles[-1][1] if tiles else task], inner, tiles, [shared[a] for a in axes]
+    )
 
 
 def _axis_order(group: Group, vector: int | None, ask: Ask) -> list[int]:

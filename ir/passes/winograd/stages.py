@@ -1,0 +1,186 @@
+"""Recognises a 3x3 convolution by its indices, in any layout, and restates it in Winograd's form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tracetune.base.dtypes import DType
+from tracetune.ir import symbolic
+from tracetune.ir.loop import expr, stmt
+from tracetune.ir.loop.define import as_written, compute, define, reduce
+from tracetune.ir.loop.expr import Buffer, Expr, Index, Load, apply
+from tracetune.ir.loop.kernel import Kernel, LoopStage, Stage
+from tracetune.ir.passes.kernels.access import contraction_factors, symbols_used
+from tracetune.ir.passes.winograd.transforms import TAPS, Transform, along_both_axes
+from tracetune.ir.symbolic import Axis, Dim, Symbol
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """The role of each axis of `stage`. `places` and `taps` go down the image and then across it."""
+
+    stage: Stage
+    data: Load
+    weight: Load
+    batch: tuple[Axis, ...]
+    places: tuple[Axis, Axis]
+    taps: tuple[Axis, Axis]
+    channel: Axis
+    filter: Axis
+
+    def datum(self, batch: Sequence[Dim], y: Dim, x: Dim, channel: Dim) -> Expr:
+        at: dict[Symbol, Dim | Expr] = {self.channel: channel, **dict.fromkeys(self.taps, 0)}
+        at |= zip((*self.batch, *self.places), (*batch, y, x), strict=True)
+        return expr.substitute([self.data], at)[0]
+
+    def tap(self, weight: Buffer, filter: Dim, channel: Dim, y: Dim, x: Dim) -> Expr:
+        at: dict[Symbol, Dim | Expr] = {self.filter: filter, self.channel: channel}
+        at |= zip(self.taps, (y, x), strict=True)
+        return expr.substitute([self.weight], at, {self.weight.buffer: weight})[0]
+
+
+def find_convolution(stage: Stage | LoopStage) -> Convolution | None:
+    factors = contraction_factors(stage) or ()
+    loads = [x for x in factors if isinstance(x, Load) and x.dtype is DType.FLOAT32 and not x.children]
+    if not isinstance(stage, Stage) or len(loads) != 2 or len(stage.reduce_axes) != 3:
+        return None
+    data, weight = sorted(loads, key=lambda load: load.buffer.constant)
+    slides = [
+        (place, tap)
+        for place in stage.axes
+        for tap in stage.reduce_axes
+        if tap.extent == TAPS and place + tap in data.indices
+    ]
+    filters = [axis for axis in stage.axes if axis not in symbols_used(data)]
+    channels = [axis for axis in stage.reduce_axes if all(axis is not tap for _, tap in slides)]
+    if not weight.buffer.constant or (len(slides), len(filters), len(channels)) != (2, 1, 1):
+        return None
+    (y, r), (x, s) = slides
+    batch = tuple(axis for axis in stage.axes if axis not in (y, x, *filters))
+    fixed = [index for index in data.indices if index not in (y + r, x + s)]
+    is_plain = symbols_used(Load(data.buffer, tuple(fixed))).isdisjoint((y, x, r, s))
+    is_static = not symbolic.symbols_of(y.extent, x.extent, *weight.buffer.shape)
+    if y is x or not (is_plain and is_static and symbols_used(weight) == {*filters, *stage.reduce_axes}):
+        return None
+    return Convolution(stage, data, weight, batch, (y, x), (r, s), channels[0], filters[0])
+
+
+def weight_kernel(conv: Convolution, transform: Transform) -> Kernel:
+    """Transforms the weight, in float64, to [frequency, channel, filter]."""
+    matrix = transform.weight_matrix()
+
+    def of_taps(taps: Sequence[Expr]) -> list[Expr]:
+        return [taps[0] * a + taps[1] * b + taps[2] * c for a, b, c in matrix.tolist()]
+
+    def transform_weight(weight: Buffer) -> Buffer:
+        def element(frequency: Axis, channel: Axis, filter: Axis) -> Expr:
+            square = [
+                [conv.tap(weight, filter, channel, y, x).astype(DType.FLOAT64) for x in range(TAPS)]
+                for y in range(TAPS)
+            ]
+            return _pick(
+                frequency, [value.astype(weight.dtype) for value in along_both_axes(of_taps, square)]
+            )
+
+        return compute((transform.inputs**2, conv.channel.extent, conv.filter.extent), element, "transformed")
+
+    return define(transform_weight, [Buffer("weight", conv.weight.buffer.shape, conv.weight.dtype)])
+
+
+def winograd_stages(
+    conv: Convolution, transform: Transform, weights: Buffer
+) -> tuple[Stage | LoopStage, ...]:
+    """Stages that read `weights` from `weight_kernel`, the last of which writes what `conv.stage` did."""
+    step, span = transform.outputs, transform.inputs
+    channels, filters = conv.channel.extent, conv.filter.extent
+    height, width = (place.extent for place in conv.places)
+    batch = [axis.extent for axis in conv.batch]
+    grid = [*batch, symbolic.ceil_div(height, step), symbolic.ceil_div(width, step)]
+    tiles = symbolic.product(grid)
+
+    def padded_element(*indices: Axis) -> Expr:
+        *n, y, x, c = indices
+        value = conv.datum(n, y, x, c)
+        for index, size in ((y, height), (x, width)):
+            value = apply("guard", Index(index) < size + TAPS - 1, value, 0.0) if size % step else value
+        return value
+
+    def winograd(*_: Buffer) -> Buffer:
+        padded = compute(
+            (*batch, *(n * step + TAPS - 1 for n in grid[-2:]), channels), padded_element, "tiled"
+        )
+
+        def patch(tile: Dim, y: Dim, x: Dim, channel: Dim) -> Expr:
+            *n, row, column = symbolic.unflatten(tile, grid)
+            return padded[*n, row * step + y, column * step + x, channel]
+
+        def spectrum(tile: Axis, frequency: Axis, channel: Axis) -> Expr:
+            square = [[patch(tile, y, x, channel) for x in range(span)] for y in range(span)]
+            return _pick(frequency, along_both_axes(transform.of_inputs, square))
+
+        spectra = compute((tiles, span * span, channels), spectrum, "spectra")
+        products = reduce(
+            "sum",
+            (tiles, span * span, filters),
+            (channels,),
+            lambda tile, frequency, filter, c: spectra[tile, frequency, c] * weights[frequency, c, filter],
+            "products",
+        )
+
+        def pixel(tile: Axis, place: Axis, filter: Axis) -> Expr:
+            square = [[products[tile, y * span + x, filter] for x in range(span)] for y in range(span)]
+            return _pick(place, along_both_axes(transform.of_products, square))
+
+        pixels = compute((tiles, step * step, filters), pixel, "pixels")
+        direct = _redo_non_finite_tiles(
+            pixels,
+            (TAPS, TAPS, channels),
+            lambda tile, place, filter, y, x, c: (
+                patch(tile, place // step + y, place % step + x, c)
+                * conv.tap(conv.weight.buffer, filter, c, y, x)
+            ),
+        )
+
+        def result(*indices: Axis) -> Expr:
+            at = dict(zip(conv.stage.axes, indices, strict=True))
+            y, x = (at[place] for place in conv.places)
+            tile = symbolic.flat_index([*(at[axis] for axis in conv.batch), y // step, x // step], grid)
+            where = tile, y % step * step + x % step, at[conv.filter]
+            return apply("guard", ~(apply("abs", value := pixels[where]) < math.inf), direct[where], value)
+
+        return compute(conv.stage.outputs[0].shape, result, conv.stage.name)
+
+    *stages, last = define(winograd, [conv.data.buffer, conv.weight.buffer, weights]).stages
+    return (*stages, last.substitute({}, {last.outputs[0]: conv.stage.outputs[0]}))
+
+
+def _redo_non_finite_tiles(pixels: Buffer, over: Sequence[Dim], term: Callable[..., Expr]) -> Buffer:
+    """The direct sums, for those tiles alone: the transforms turn one infinity into NaN for a whole tile."""
+    flags = reduce("sum", pixels.shape[:1], pixels.shape[1:], lambda *at: pixels[at] * 0.0, "flags")
+    direct = Buffer("direct", pixels.shape, pixels.dtype)
+    spatial, summed = (
+        [Axis(f"{name}{n}", e) for n, e in enumerate(dims)]
+        for name, dims in (("i", pixels.shape), ("k", over))
+    )
+    total = direct[tuple(spatial)]
+    body: stmt.Body = (stmt.Store(total, total + term(*spatial, *summed)),)
+    for axis in reversed(summed):
+        body = (stmt.For(axis, body),)
+    body = (stmt.Store(total, expr.const(0, pixels.dtype)), *body)
+    for axis in reversed(spatial[1:]):
+        body = (stmt.For(axis, body),)
+    as_written(
+        "redo", [direct], [stmt.For(spatial[0], (stmt.If(apply("ne", flags[spatial[0]], 0.0), body),))]
+    )
+    return direct
+
+
+def _pick(axis: Axis, values: Sequence[Expr], first: int = 0) -> Expr:
+    """`values[axis]`. Schedules unroll such an axis, and so compute what the values share only once."""
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    arms = _pick(axis, values[:half], first), _pick(axis, values[half:], first + half)
+    return apply("select", Index(axis) < first + half, *arms)
