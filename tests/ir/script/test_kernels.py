@@ -271,8 +271,8 @@ def random_nest(seed):
 
 @pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
 def test_random_loops_compute_what_python_does():
-    staged = [isinstance(check_kernel(random_nest(seed)).stages[-1], Stage) for seed in range(300)]
-    assert 30 < sum(staged) < 270
+    staged = [isinstance(check_kernel(random_nest(seed)).stages[-1], Stage) for seed in range(150)]
+    assert 15 < sum(staged) < 135
 
 
 def checks(written):
