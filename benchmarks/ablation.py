@@ -37,11 +37,11 @@ from tracetune.tuner.cost_model import AnalyticModel, BoostedModel
 from tracetune.tuner.progress import Progress
 from tracetune.tuner.tasks import weight_bytes
 
-# Those whose default leaves more than 3% to find. On the others every search is done after one trial.
+# The large dense layers are left out: their default is within 3%, so every search is done at once.
 WORKLOADS = [
     "dense-16x1536x384",
     "dense-1x1000x2048",
-    "conv-56x64x64x3x1",
+    "depthwise-56x144x3x1",
     "conv-224x3x64x7x2",
     "softmax-1536x128",
     "layer_norm-128x768",

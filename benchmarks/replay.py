@@ -56,6 +56,10 @@ class ReplayRunner:
             costs = np.median([[result.cost or math.inf for result in look] for look in looks], axis=0)
             costs *= (known.get(yardstick.fingerprint) or costs[-1]) / costs[-1]
             for trace, cost in zip(batch, costs.tolist(), strict=True):
+                if known and trace.fingerprint not in known and cost < self.best_known(job):
+                    # It would set the goal for every search, so it must also win in turns.
+                    usual, own = (r.cost or math.inf for r in self._runner.confirm(job, [yardstick, trace]))
+                    cost = max(cost, own / usual * (known.get(yardstick.fingerprint) or usual))
                 known.setdefault(trace.fingerprint, cost if cost < math.inf else None)
         costs_now = [known[trace.fingerprint] for trace in traces]
         return [Measurement(cost) if cost else Measurement(None, "failed") for cost in costs_now]

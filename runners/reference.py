@@ -15,6 +15,7 @@ from tracetune.ir.loop.arithmetic import Array
 from tracetune.ir.loop.evaluate import evaluate, static_shape
 from tracetune.ir.loop.expr import Buffer, Expr
 from tracetune.ir.loop.grid import extent_of
+from tracetune.ir.loop.interpret import TooManySteps
 from tracetune.ir.loop.kernel import Kernel, Stage
 from tracetune.runners.bounds import with_error_bounds
 from tracetune.runners.faults import Unmeasurable
@@ -25,6 +26,8 @@ _SAFETY = 4
 _FLOAT_RANGES = ((-1.0, 1.0), (0.25, 1.0), (1.0, 2.0))
 _INTEGER_RANGES = ((-128, 256), (0, 2), (1, 2), (0, 1))
 _ENOUGH_COVERAGE = 0.99
+# Explicit loops are interpreted, and this many statements take about a second.
+_MOST_LOOP_STEPS = 50_000
 
 
 class Expected:
@@ -91,7 +94,9 @@ def make_reference(kernel: Kernel) -> Reference:
     ):
         try:
             inputs = _draw_inputs(kernel, floats, integers)
-            results = evaluate(bounded, inputs)
+            results = evaluate(bounded, inputs, most_steps=_MOST_LOOP_STEPS)
+        except TooManySteps:
+            raise Unmeasurable("its explicit loops are too long to work out a reference") from None
         except Error as error:
             reason = str(error)
             continue

@@ -54,7 +54,7 @@ class Task:
         """Why there is nothing to tune, if there is not."""
         if self.refusal:
             return f"it does not take these sizes: {self.refusal}"
-        if not all(isinstance(stage, Stage) for stage in self.static.stages):
+        if not any(isinstance(stage, Stage) for stage in self.static.stages):
             return "its loops run as written"
         return "" if any(map(traffic.bytes_of, self.static.outputs)) else "its result is empty"
 

@@ -25,8 +25,13 @@ _PRODUCT_BLOCK = 1 << 22
 _PLAIN: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
-def evaluate(kernel: Kernel, inputs: Sequence[Array], sizes: Sequence[int] = ()) -> tuple[Array, ...]:
-    """The outputs of `kernel`, given the values of its symbols. Inputs are taken as flat memory."""
+def evaluate(
+    kernel: Kernel, inputs: Sequence[Array], sizes: Sequence[int] = (), most_steps: float = math.inf
+) -> tuple[Array, ...]:
+    """The outputs of `kernel`, given the values of its symbols. Inputs are taken as flat memory.
+
+    A stage of explicit loops raises `TooManySteps` after `most_steps` statements.
+    """
     if len(inputs) != len(kernel.inputs) or len(sizes) != len(kernel.symbols):
         raise InputError(
             f"{kernel.name} takes {len(kernel.inputs)} inputs and {len(kernel.symbols)} sizes, "
@@ -41,7 +46,7 @@ def evaluate(kernel: Kernel, inputs: Sequence[Array], sizes: Sequence[int] = ())
         for stage in kernel.stages:
             memory |= {output: np.zeros(static_shape(output), output.dtype.numpy) for output in stage.outputs}
             if not isinstance(stage, Stage):
-                Interpreter(memory).run(stage.body)
+                Interpreter(memory, most_steps).run(stage.body)
             elif memory[stage.outputs[0]].size:
                 _run_stage(stage, memory)
     return tuple(memory[output] for output in kernel.outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,16 +16,24 @@ from tracetune.ir.loop.grid import gather
 from tracetune.ir.symbolic import Symbol
 
 
+class TooManySteps(Exception):
+    """Explicit loops took more steps than the caller was willing to wait for."""
+
+
 class Interpreter:
     """Reads and writes the arrays in `memory`. All sizes must be constants."""
 
-    def __init__(self, memory: Mapping[Buffer, Array]) -> None:
+    def __init__(self, memory: Mapping[Buffer, Array], most_steps: float = math.inf) -> None:
+        self._steps_left = most_steps
         self._memory = dict(memory)
         self._symbols: dict[Symbol, int] = {}
         self._nodes: dict[Expr, list[Expr]] = {}
 
     def run(self, body: stmt.Body) -> None:
         for statement in body:
+            self._steps_left -= 1
+            if self._steps_left < 0:
+                raise TooManySteps
             match statement:
                 case stmt.Store(target, value):
                     self._store(target, self._value(value))

@@ -3,8 +3,10 @@ import pytest
 from tuning_kernels import F32, dense, masked_softmax, pointwise
 
 from tracetune.base.dtypes import DType
-from tracetune.ir.loop.define import compute, define, make_reducer, reduce, reduce_tuple
+from tracetune.ir.loop import stmt
+from tracetune.ir.loop.define import as_written, compute, define, make_reducer, reduce, reduce_tuple
 from tracetune.ir.loop.expr import Buffer, Check, Index, apply, const
+from tracetune.ir.symbolic import Axis
 from tracetune.runners.faults import Unmeasurable
 from tracetune.runners.reference import make_reference
 
@@ -86,6 +88,19 @@ def test_poison_is_never_taken_for_a_result(dtype):
     (expected,) = make_reference(pointwise(lambda x: (x * 3.0).astype(dtype), 64)).outputs
     assert expected.difference(expected.values) is None
     assert "64 of 64" in expected.difference(expected.poison())
+
+
+def test_explicit_loops_are_worked_out_unless_they_are_long(monkeypatch):
+    def doubled(x):
+        y, i = Buffer("y", x.shape, F32), Axis("i", x.shape[0])
+        as_written("double", [y], [stmt.For(i, (stmt.Store(y[i], x[i] * 2.0),))])
+        return compute(x.shape, lambda j: y[j] + 1.0)
+
+    monkeypatch.setattr("tracetune.runners.reference._MOST_LOOP_STEPS", 100)
+    reference = make_reference(define(doubled, [Buffer("x", (20,), F32)]))
+    assert reference.coverage == 1 and reference.outputs[0].difference(reference.inputs[0] * 2 + 1) is None
+    with pytest.raises(Unmeasurable, match="too long"):
+        make_reference(define(doubled, [Buffer("x", (200,), F32)]))
 
 
 def test_a_kernel_that_takes_no_data_is_unmeasurable():
