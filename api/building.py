@@ -6,6 +6,7 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 
 from tracetune import dump
 from tracetune.base.errors import DatabaseError, UsageError
@@ -19,8 +20,10 @@ from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.loop.key import kernel_key
 from tracetune.ir.passes.kinds import module_pass
 from tracetune.loading import model_of
+from tracetune.precision import PrecisionReport, with_precision
 from tracetune.runtime.artifact import Artifact, Mode, best_for_host
 from tracetune.runtime.model import Model
+from tracetune.samples import SampleSource
 from tracetune.schedules.trace import Trace
 from tracetune.sources import DatabaseSource, ModelSource, Passes, opened, read_program
 from tracetune.tuner.programs import Program
@@ -44,6 +47,9 @@ def build(
     threads: int | None = None,
     mode: Mode = "compiled",
     strict: bool = False,
+    precision: str | None = None,
+    tolerance: float | None = None,
+    inputs: SampleSource | None = None,
     passes: Passes = None,
 ) -> Model:
     """Compiles a model with the best schedules in `db`, and the analytic default where it has none.
@@ -51,10 +57,15 @@ def build(
     The result takes every size, and has code of its own for `shapes`: by default, for those that the
     model was tuned at. With `strict`, a kernel without a record is an error. See also `report_of`.
     Given several targets, the model runs the best for this CPU, and `save` writes them all to one file.
+    `precision` is int8 or bf16. With `tolerance`, layers are lowered only while the outputs for the
+    sample `inputs` stay that close to float32's.
     """
     if mode not in ("compiled", "bytecode"):
         raise UsageError(f"the mode must be compiled or bytecode, not {mode!r}")
-    machines, program = _targets(target), read_program(model, passes)
+    machines = _targets(target)
+    trial = partial(build, db=db, target=machines, shapes=shapes, threads=threads, mode=mode, passes=passes)
+    model = with_precision(model, precision, tolerance, inputs, best_for_host(machines), trial)
+    program = read_program(model, passes)
     if _APPLIED in program.module.attrs and len(machines) > 1:
         raise UsageError(
             "ApplyDatabase has lowered this module for one target, so it cannot be built for several"
@@ -112,7 +123,11 @@ def _artifact(
         dump.kernel_generated(code, schedule, variants)
         return code
 
-    metadata = {"model": program.name, "build": asdict(report)}
+    metadata: dict[str, object] = {"model": program.name}
+    if precision := PrecisionReport.of(program.module):
+        metadata["precision"] = asdict(precision)
+        report = replace(report, notes=(*report.notes, str(precision)))
+    metadata["build"] = asdict(report)
     return build_artifact(module, machine, generate, mode, metadata)
 
 

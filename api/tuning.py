@@ -6,17 +6,21 @@ import contextlib
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from tracetune.base.errors import ScheduleError, UsageError
 from tracetune.base.target import Target
+from tracetune.building import build
 from tracetune.ir.graph.nodes import Module
 from tracetune.ir.passes.kinds import module_pass
 from tracetune.loading import needs_device
+from tracetune.precision import with_precision
 from tracetune.runners.cluster.runner import ClusterRunner
 from tracetune.runners.cpu import CpuRunner, require_runnable
 from tracetune.runners.protocol import Runner
+from tracetune.samples import SampleSource
 from tracetune.schedules.schedule import Schedule
 from tracetune.schedules.search.space import Rule
 from tracetune.sources import DatabaseSource, ModelSource, Passes, opened, read_program
@@ -43,6 +47,9 @@ def tune(
     progress: Callable[[Progress], None] | None = None,
     started: float | None = None,
     knobs: bool = False,
+    precision: str | None = None,
+    tolerance: float | None = None,
+    inputs: SampleSource | None = None,
     passes: Passes = None,
     remote: str | None = None,
     cluster: str | None = None,
@@ -56,6 +63,7 @@ def tune(
     after `trials` candidates, or when nothing improves. With `knobs` it also tunes the choices that
     passes offer, those of the user's own `passes` included. Ctrl-C raises `TuningInterrupted`.
     `cluster` is the address of a Dask scheduler whose workers measure; `threads` defaults to their cores.
+    `precision`, `tolerance` and `inputs` are as for `build`.
     """
     budget = Budget(monotonic() if started is None else started, *_checked_limits(time, trials))
     if not isinstance(seed, numbers.Integral):
@@ -66,7 +74,8 @@ def tune(
     with _running(runner, machine, remote, cluster, wanted_threads) as runner:
         if isinstance(runner, ClusterRunner) and wanted_threads is None:
             threads = runner.threads
-        program = read_program(model, passes)
+        trial = partial(build, target=machine, shapes=shapes, threads=threads, passes=passes)
+        program = read_program(with_precision(model, precision, tolerance, inputs, machine, trial), passes)
         sizes = resolve_shapes(program.module, shapes)
         with opened(db, create=True) as database:
             setup = Setup(

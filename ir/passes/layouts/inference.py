@@ -24,11 +24,11 @@ _UNKNOWN_SHOWN = 5
 
 # Operators on N, C, ... data, with the start of their weight's layout if they have one.
 CHANNELS_FIRST = {
-    **{"conv": "OI", "conv_integer": "OI", "conv_transpose": "IO"},
+    **{"conv": "OI", "conv_integer": "OI", "conv_widening": "OI", "conv_transpose": "IO"},
     **dict.fromkeys(["max_pool", "max_pool_with_indices", "average_pool", "lp_pool"], ""),
     **dict.fromkeys(["batch_norm", "group_norm", "local_response_norm"], ""),
 }
-MATMULS = ("matmul", "matmul_integer")
+MATMULS = ("matmul", "matmul_integer", "matmul_widening")
 
 
 class Layouts(Mapping[Value, str]):

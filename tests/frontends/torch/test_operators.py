@@ -11,11 +11,11 @@ EDGES = torch.tensor([0.0, -0.0, 0.5, -1.5, 2.5, -7.0, 1e-30, 8.0, 1000.0, math.
 
 
 def test_functions_of_one_number():
-    names = """abs neg sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp exp2 log log2 log10 sqrt
-        rsqrt erf log1p expm1 reciprocal floor ceil round trunc sign frac square isnan isinf isfinite sigmoid
-        nan_to_num logical_not signbit"""
-    activations = """relu relu6 gelu silu elu selu celu leaky_relu hardswish hardsigmoid hardtanh softplus mish
-        softsign logsigmoid tanhshrink"""
+    names = """abs neg sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp exp2 log log2 log10
+        sqrt rsqrt erf log1p expm1 reciprocal floor ceil round trunc sign frac square isnan isinf isfinite
+        sigmoid nan_to_num logical_not signbit"""
+    activations = """relu relu6 gelu silu elu selu celu leaky_relu hardswish hardsigmoid hardtanh softplus
+        mish softsign logsigmoid tanhshrink"""
 
     def functions(x, y):
         return (
