@@ -51,12 +51,16 @@ def _revision(store: Store, connection: sa.Connection) -> str | None:
             raise DatabaseError(f"{store.name} is not a tracetune database: it has a table {foreign[0]!r}")
         return None
     revision = connection.scalar(sa.select(schema.version.c.version_num))
-    if revision not in {path.name.partition("_")[0] for path in MIGRATIONS.glob("versions/[0-9]*.py")}:
+    if revision != schema.REVISION and revision not in _known_revisions():
         raise DatabaseError(
             f"the database {store.name} is from a newer release of tracetune "
             f"(schema {revision}; this release knows up to {schema.REVISION}): upgrade tracetune"
         )
     return revision
+
+
+def _known_revisions() -> set[str]:
+    return {path.name.partition("_")[0] for path in MIGRATIONS.glob("versions/[0-9]*.py")}
 
 
 def _create(connection: sa.Connection) -> None:
