@@ -151,3 +151,10 @@ def test_names_may_hold_any_characters(tmp_path):
     model = tt.load(tmp_path / "model.tt")
     assert tuple(model.output_names) == (result, name)
     assert [y.tolist() for y in model(**{name: X - 2})] == [[0, 0, 1], [-1, 0, 1]]
+
+
+def test_external_data_may_lie_past_two_gigabytes(tmp_path):
+    with open(tmp_path / "weights.bin", "wb") as file:
+        file.seek(2**32)
+        file.write(WEIGHT.tobytes())
+    assert_same(tt.build(with_external_weight(tmp_path, "weights.bin", offset=2**32))(X), X + WEIGHT)
