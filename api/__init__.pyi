@@ -36,6 +36,7 @@ from .ir.script.parser import ScriptError as ScriptError
 from .ir.script.parser import parse as parse
 from .ir.script.parser import parse_kernel as parse_kernel
 from .ir.script.printer import show as show
+from .loading import export as export
 from .loading import load as load
 from .offloading import register_implementation as register_implementation
 from .pytorch import from_torch as from_torch

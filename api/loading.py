@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from tracetune.base.errors import UsageError
 from tracetune.base.target import Target, host
 from tracetune.runtime.artifact import Artifact, read_artifact, require_runs_here
 from tracetune.runtime.model import Model
@@ -15,6 +16,15 @@ def load(path: str | os.PathLike[str], threads: int | None = None, *, remote: st
     if not needs_device(artifact.target, remote):
         require_runs_here(artifact.target)
     return model_of(artifact, threads, remote)
+
+
+def export(model: Model, path: str | os.PathLike[str]) -> None:
+    """Writes an object file `NAME.o` or a shared library `NAME.so`, and the C header `NAME.h`."""
+    from tracetune.codegen.export import library
+
+    if len(model.builds) > 1:
+        raise UsageError("an object file or shared library is for one target; build each on its own")
+    library.export(model.artifact, path)
 
 
 def model_of(artifact: Artifact, threads: int | None = None, remote: str | None = None) -> Model:

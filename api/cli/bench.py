@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
 
@@ -16,6 +17,10 @@ from tracetune.cli.run import named_outputs
 
 if TYPE_CHECKING:
     import numpy as np
+
+    from tracetune.runners.device.model import DeviceModel
+
+_CALLS_ON_A_BOARD = 11
 
 
 def bench(
@@ -33,38 +38,69 @@ def bench(
         Path | None,
         Option(metavar="MODEL", help="Time ONNX Runtime on this ONNX file too, and compare outputs."),
     ] = None,
+    remote: options.Remote = None,
     as_json: options.Json = False,
 ) -> None:
     """Time an artifact."""
+    from tracetune.loading import needs_device
     from tracetune.npz import read_npz
-    from tracetune.timing import best_in_turns, median_seconds
 
     if inputs and shape:
         raise UsageError("--inputs fixes the shapes, so leave --shape out")
-    model = tt.load(artifact, threads)
+    model = tt.load(artifact, threads, remote=remote)
     sizes = {} if inputs else _sizes(model, options.parse_shapes(shape))
     arrays = read_npz(inputs) if inputs else _made_up_inputs(model, sizes)
+    if needs_device(model.target, remote):
+        fields = _on_device(cast("DeviceModel", model), arrays, profile, compare)
+    else:
+        fields = _here(model, arrays, profile, compare)
+    fields |= {"threads": model.threads, "shapes": sizes}
+    if as_json:
+        output.print_json(fields)
+    else:
+        _print(fields)
+
+
+def _here(
+    model: tt.Model, arrays: Mapping[str, np.ndarray], profile: bool, compare: Path | None
+) -> dict[str, Any]:
+    from tracetune.timing import best_in_turns, median_seconds
+
     results = named_outputs(model, model(**arrays))
     calls: dict[str, Callable[[], Any]] = {"ours": partial(model, *(arrays[p.name] for p in model.inputs))}
     if compare:
         calls["peer"], error = _onnxruntime(compare, model.threads, arrays, results)
     seconds = best_in_turns({name: partial(median_seconds, call) for name, call in calls.items()})
 
-    fields: dict[str, Any] = {
-        "cost": seconds["ours"],
-        "unit": "seconds",
-        "threads": model.threads,
-        "shapes": sizes,
-    }
+    fields: dict[str, Any] = {"cost": seconds["ours"], "unit": "seconds"}
     if compare:
         speedup = seconds["peer"] / seconds["ours"]
         fields["onnxruntime"] = {"cost": seconds["peer"], "speedup": speedup, "relative_error": error}
     if profile:
         fields["profile"] = _profile(model, arrays)
-    if as_json:
-        output.print_json(fields)
-    else:
-        _print(fields)
+    return fields
+
+
+def _on_device(
+    model: DeviceModel, arrays: Mapping[str, np.ndarray], profile: bool, compare: Path | None
+) -> dict[str, Any]:
+    if compare:
+        raise UsageError("--compare times ONNX Runtime on this machine, and this artifact runs elsewhere")
+    # The first call allocates the workspace. Packets are the same for all later ones.
+    costs = [model.cost(**arrays) for _ in range(2 if model.is_emulated else _CALLS_ON_A_BOARD)]
+    fields = {"cost": statistics.median(costs[1:]), "unit": model.unit, "emulated": model.is_emulated}
+    if profile:
+        descriptions = {kernel.name: kernel.description for kernel in tt.report_of(model).kernels}
+        fields["profile"] = [
+            {
+                "layer": k.kernel,
+                "kernel": descriptions.get(k.kernel, k.kernel),
+                "calls": k.calls,
+                "cost": k.cost,
+            }
+            for k in sorted(model.kernel_costs(**arrays), key=lambda kernel: -kernel.cost)
+        ]
+    return fields
 
 
 def _sizes(model: tt.Model, given: Mapping[str, list[int]]) -> dict[str, int]:
@@ -129,16 +165,23 @@ def _profile(model: tt.Model, arrays: Mapping[str, np.ndarray]) -> list[dict[str
 
 
 def _print(fields: Mapping[str, Any]) -> None:
+    unit = fields["unit"]
     if layers := fields.get("profile"):
         total = sum(layer["cost"] for layer in layers)
         rows = [
-            (r["layer"], r["kernel"], r["calls"], output.cost(r["cost"]), f"{r['cost'] / total:.1%}")
+            (r["layer"], r["kernel"], r["calls"], output.cost(r["cost"], unit), f"{r['cost'] / total:.1%}")
             for r in layers
         ]
-        output.print_table(("layer", "kernel", ">calls", ">time", ">share"), rows)
+        output.print_table(
+            ("layer", "kernel", ">calls", ">time" if unit == "seconds" else ">cost", ">share"), rows
+        )
         output.say()
     sizes = "".join(f", {name}={size}" for name, size in fields["shapes"].items())
-    output.say(f"{output.cost(fields['cost'])} a call ({output.count(fields['threads'], 'thread')}{sizes})")
+    output.say(
+        f"{output.cost(fields['cost'], unit)} a call ({output.count(fields['threads'], 'thread')}{sizes})"
+    )
+    if fields.get("emulated"):
+        output.say("That is under emulation, so it does not say how long a device takes.")
     if peer := fields.get("onnxruntime"):
         output.say(
             f"ONNX Runtime: {output.cost(peer['cost'])}, so the speed-up is {output.ratio(peer['speedup'])}"

@@ -11,17 +11,22 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 import tracetune as tt
+from tracetune.base.tools import find_tool
 from tracetune.cli import options, output
 
 if TYPE_CHECKING:
     from tracetune.building import BuildReport
 
 _ROWS_IN_SUMMARY = 10
+_FOR_C = (".o", ".so")
 
 
 def build(
     model: options.Model,
-    artifact: Annotated[Path, Option("--output", "-o", metavar="ARTIFACT", help="The file to write.")],
+    artifact: Annotated[
+        Path,
+        Option("--output", "-o", metavar="ARTIFACT", help="The file to write. NAME.o and NAME.so are for C."),
+    ],
     db: options.Db = None,
     target: options.Targets = None,
     shape: options.Shapes = None,
@@ -38,7 +43,7 @@ def build(
 ) -> None:
     """Compile a model into one file, with the best records."""
     shapes = options.parse_shapes(shape)
-    options.check_output(artifact, model, options.database_file(db))
+    check_artifact(artifact, model, db)
     with tt.dumping(dump) if dump else nullcontext():
         reports, fields = build_file(
             model,
@@ -56,13 +61,23 @@ def build(
         print_built(reports, fields)
 
 
+def check_artifact(artifact: Path, model: Path, db: str | None) -> None:
+    options.check_output(artifact, model, options.database_file(db))
+    if artifact.suffix in _FOR_C:
+        options.check_output(artifact.with_suffix(".h"), model, options.database_file(db))
+        find_tool("ld.lld")
+
+
 def build_file(
     model: Any, artifact: Path, db: str | None, **settings: Any
 ) -> tuple[dict[str, BuildReport], dict[str, Any]]:
     """Returns each target's report, and what `--json` prints, which starts with this CPU's."""
     start = time.monotonic()
     built = tt.build(model, db, **settings)
-    built.save(artifact)
+    if artifact.suffix in _FOR_C:
+        tt.export(built, artifact)
+    else:
+        built.save(artifact)
     reports = {each.target.name: tt.report_of(built, each.target) for each in built.builds}
     return reports, report_fields(tt.report_of(built)) | {
         "targets": {name: report_fields(report) for name, report in reports.items()},

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import platform
+import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 import tracetune as tt
+from tracetune.base.tools import TOOLS, how_to_get
 from tracetune.cli import options, output
 
 _LIBRARIES = ("numpy", "llvmlite", "onnx", "optuna", "xgboost", "sqlalchemy")
@@ -27,7 +29,7 @@ class Finding:
 
 def doctor(db: options.Db = None, as_json: options.Json = False) -> None:
     """Say what this machine has, and how to get what it lacks."""
-    findings = [*_machine(), *_software(), _database(db)]
+    findings = [*_machine(), *_software(), *_tools(), _database(db)]
     if as_json:
         output.print_json([asdict(finding) for finding in findings])
         return
@@ -59,6 +61,12 @@ def _software() -> Iterator[Finding]:
             yield Finding(name, True, metadata.version(distributions[name][0]))
         else:
             yield Finding(name, False, f"needed for {purpose}: {remedy}")
+
+
+def _tools() -> Iterator[Finding]:
+    for name in TOOLS:
+        path = shutil.which(name)
+        yield Finding(name, path is not None, path or how_to_get(name))
 
 
 def _database(location: str | None) -> Finding:

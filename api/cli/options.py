@@ -24,7 +24,10 @@ Db = Annotated[
     ),
 ]
 Target = Annotated[
-    str, Option(metavar="T", help="native, x86-64-v3, x86-64-v4, aarch64 or an LLVM CPU name.")
+    str, Option(metavar="T", help="native, x86-64-v3, x86-64-v4, aarch64, hexagon-v73 or an LLVM CPU name.")
+]
+Remote = Annotated[
+    str | None, Option(metavar="PREFIX", help="Run on the board that this reaches, such as 'ssh board'.")
 ]
 Targets = Annotated[
     list[str] | None,

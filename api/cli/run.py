@@ -20,12 +20,13 @@ def run(
     inputs: Annotated[Path, Option(metavar="IN.npz", help="One array for each input, under its name.")],
     outputs: Annotated[Path, Option(metavar="OUT.npz", help="The file to write.")],
     threads: options.Threads = None,
+    remote: options.Remote = None,
 ) -> None:
     """Run an artifact on the arrays in a file."""
     from tracetune.npz import read_npz, write_npz
 
     options.check_output(outputs, artifact, inputs)
-    model = tt.load(artifact, threads)
+    model = tt.load(artifact, threads, remote=remote)
     arrays = named_outputs(model, model(**read_npz(inputs)))
     write_npz(outputs, arrays)
     described = ", ".join(f"{name} {array.dtype}{list(array.shape)}" for name, array in arrays.items())

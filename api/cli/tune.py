@@ -13,7 +13,7 @@ from typer import Option
 
 import tracetune as tt
 from tracetune.cli import options, output
-from tracetune.cli.build import build_file, print_built
+from tracetune.cli.build import build_file, check_artifact, print_built
 from tracetune.cli.progress import HEADINGS, showing_progress, task_rows
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ def tune(
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Measure on the workers of this Dask scheduler.")
     ] = None,
+    remote: options.Remote = None,
     artifact: Annotated[
         Path | None, Option("--output", "-o", metavar="ARTIFACT", help="Build this file afterwards.")
     ] = None,
@@ -50,7 +51,7 @@ def tune(
     """Search for fast kernels, and record every trial."""
     shapes = options.parse_shapes(shape)
     if artifact:
-        options.check_output(artifact, model, options.database_file(db))
+        check_artifact(artifact, model, db)
     with nullcontext() if cluster is None else _join(cluster, target, threads) as runner:
         threads = runner.threads if runner else threads
         result, peak = tune_with_progress(
@@ -64,6 +65,7 @@ def tune(
             seed=seed,
             knobs=knobs,
             runner=runner,
+            remote=remote,
             started=context.obj,
         )
     fields: dict[str, Any] = asdict(result) | {
@@ -106,7 +108,7 @@ def tune_with_progress(
     from tracetune.peak import fma_peak
     from tracetune.tuner.progress import TuningInterrupted
 
-    is_here = tt.Target.parse(target).runs_here and not settings.get("runner")
+    is_here = tt.Target.parse(target).runs_here and not (settings.get("runner") or settings.get("remote"))
     peak = fma_peak(thread_count(threads), samples=3) if is_here else None
     try:
         with showing_progress(peak) as progress:

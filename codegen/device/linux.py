@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from enum import IntFlag
 
-from tracetune.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Value
+from tracetune.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Value, byte_string
 
 # The largest page size in use, which is also that of Hexagon's emulator.
 PAGE = 1 << 16
@@ -73,11 +73,8 @@ def call_number(name: str, architecture: str) -> int:
 
 def define_machine_code(module: ModuleBuilder) -> None:
     for name, digits in _MACHINE_CODE[module.target.architecture].items():
-        code = bytes.fromhex(digits)
-        text = "".join(f"\\{byte:02x}" for byte in code)
-        module.globals[f"@{name}"] = (
-            f'@{name} = internal constant [{len(code)} x i8] c"{text}", section ".text.{name}", align 16'
-        )
+        code = byte_string(bytes.fromhex(digits))
+        module.globals[f"@{name}"] = f'@{name} = internal constant {code}, section ".text.{name}", align 16'
 
 
 def as_word(fn: FunctionBuilder, value: Value | int) -> Value:

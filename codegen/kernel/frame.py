@@ -38,6 +38,10 @@ class Frame:
             self.errors.append(message)
         self.report(self.fn.select(condition, i32(self.errors.index(message) + 1), i32(0)))
 
+    def is_sound(self) -> Value:
+        """Whether no check has failed so far."""
+        return self.fn.compare("icmp eq", self.fn.load("i32", self._status), i32(0))
+
     def finish(self) -> None:
         self.fn.line(f"ret {self.fn.load('i32', self._status)}")
 

@@ -55,7 +55,8 @@ class StatementEmitter:
                 head, again, done = (fn.fresh("b") for _ in range(3))
                 fn.jump(head)
                 fn.start(head)
-                fn.jump_if(self._value(condition), again, done)
+                # A failed check yields 0, on which the loop might go on for ever.
+                fn.jump_if(fn.binary("and", self._value(condition), frame.is_sound()), again, done)
                 fn.start(again)
                 with fn.scope():
                     self.body(inner)

@@ -32,6 +32,11 @@ def i32(number: int) -> Value:
     return Value("i32", str(number))
 
 
+def byte_string(data: bytes) -> Value:
+    escaped = "".join(f"\\{byte:02x}" for byte in data)
+    return Value(f"[{len(data)} x i8]", f'c"{escaped}"')
+
+
 class ModuleBuilder:
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -48,6 +48,8 @@ def _initialize() -> None:
     binding.initialize_all_asmprinters()
     # This pass, which regroups unaligned HVX accesses, aborts on valid code.
     binding.set_option("tracetune", "-hexagon-vector-combine=false")
+    # A packet that stores a word and loads it back gets the old value under QEMU 7.2.
+    binding.set_option("tracetune", "-slot1-store-load=false")
 
 
 def _baseline(target: Target) -> str:

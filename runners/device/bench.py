@@ -10,9 +10,10 @@ from collections import OrderedDict
 
 from tracetune.base.errors import ArtifactError
 from tracetune.codegen.device.linker import Image, link_image
+from tracetune.runners.checking import require_right
 from tracetune.runners.compiling import SYMBOL, Binary
 from tracetune.runners.device.agent import Agent
-from tracetune.runners.device.checking import Operands, PreparedCall, require_right
+from tracetune.runners.device.checking import Operands, PreparedCall
 from tracetune.runners.device.link import Crashed
 from tracetune.runners.faults import Cause, Failed, OutOfTime
 from tracetune.runners.protocol import Job

@@ -13,7 +13,6 @@ from tracetune.runners.device.agent import Agent
 from tracetune.runners.device.memory import DeviceBuffer
 from tracetune.runners.faults import Cause, Failed
 from tracetune.runners.fence import POISON
-from tracetune.runners.reference import Expected
 from tracetune.runtime.native import ALIGNMENT, Context
 
 
@@ -72,14 +71,3 @@ class Operands:
     def free(self) -> None:
         for memory in self._inputs:
             memory.free()
-
-
-def require_right(
-    expected: Sequence[Expected], results: Sequence[Array], status: int, errors: Sequence[str]
-) -> None:
-    if status:
-        reason = errors[status - 1] if 0 < status <= len(errors) else f"status {status}"
-        raise Failed(Cause.WRONG, f"it refused valid data: {reason}")
-    for output, result in zip(expected, results, strict=True):
-        if difference := output.difference(result):
-            raise Failed(Cause.WRONG, difference)

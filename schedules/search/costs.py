@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracetune.ir.loop.kernel import Stage
 from tracetune.ir.loop.stmt import LoopKind
 from tracetune.schedules.records import Block, Layout, Loop
+from tracetune.schedules.search import hexagon
 from tracetune.schedules.search.profile import Access, Profile, profile
 from tracetune.schedules.state import ScheduleState
 
 # A generic core, in cycles and in bytes a cycle.
 _PORTS = 2
-_LATENCY = 4
+_LATENCY = 5  # with one to spare: loads are never quite on time
 _GATHER, _TRANSPOSED_LOAD, _STRIDED_LOAD = 40, 6, 3
 _TILE_ENTRY, _ACROSS_LANES, _TASK_ENTRY, _FORK_AND_JOIN = 10, 10, 20, 3000
 _L2_BANDWIDTH, _L3_BANDWIDTH, _MEMORY_BANDWIDTH = 32, 10, 6
+_CORE_TO_CORE_BANDWIDTH = 4
 _USABLE_CACHE = 0.8
 
 
@@ -50,13 +53,15 @@ class BlockCost:
     from_l2: float
     from_l3: float
     weights: float
+    crossing: float
 
     @property
     def cycles(self) -> float:
         transfers = self.from_l2 / _L2_BANDWIDTH, self.from_l3 / _L3_BANDWIDTH
         streamed = self.weights / _MEMORY_BANDWIDTH
         busy = max(self.compute, *transfers, streamed) + 0.15 * transfers[0] + 0.4 * transfers[1]
-        return (busy + streamed * (0.1 if self.prefetches else 0.6)) / self.speedup
+        waiting = streamed * (0.1 if self.prefetches else 0.6) + self.crossing / _CORE_TO_CORE_BANDWIDTH
+        return (busy + waiting) / self.speedup
 
 
 class Costs(NamedTuple):
@@ -112,26 +117,58 @@ class _Model:
         return levels
 
     def _outer_levels(self, block: Block) -> list[Level]:
-        extents = self.facts(block).extents
         if block.site is None:
-            return [Level(None, 1, 1, list(extents))]
-        if block.trails:
-            source = block.site.block
-            access = next(a for a in self.facts(block).reads if a.buffer in source.stage.outputs)
-            dims: list[tuple[tuple[int, int], ...]] = [
-                ((access.bare.index(axis), 1),) for axis in range(len(access.bare))
-            ]
-        else:
-            source = self.schedule.consumers(block)[0]
-            dims = list(next(a for a in self.facts(source).reads if a.buffer in block.stage.outputs).dims)
+            return [Level(None, 1, 1, list(self.facts(block).extents))]
+        source, follow = self._source(block)
         levels = []
         for loop, trips, count, cover in self.levels(source):
-            sizes = [1 + sum([step * (cover[axis] - 1) for axis, step in terms]) for terms in dims]
-            needed = map(min, sizes, extents)
-            levels.append(Level(loop, trips, count, [*needed, *extents[len(dims) :]]))
+            levels.append(Level(loop, trips, count, follow(cover)))
             if loop is block.site:
                 break
         return levels
+
+    def _source(self, block: Block) -> tuple[Block, Callable[[list[float]], list[float]]]:
+        """The block that a placed block works for, and what it covers when that one covers so much."""
+        assert block.site is not None
+        extents = self.facts(block).extents
+        if block.trails:
+            source = block.site.block
+            access = next(a for a in self.facts(block).reads if a.buffer in source.stage.outputs)
+            dims = tuple(((access.bare.index(axis), 1),) for axis in range(len(access.bare)))
+            return source, functools.partial(_needed, dims, extents)
+        source = self.schedule.consumers(block)[0]
+        access = next(a for a in self.facts(source).reads if a.buffer in block.stage.outputs)
+        return source, functools.partial(_needed, access.dims, extents)
+
+    def _share(self, block: Block, parallel: Loop) -> list[float]:
+        """What one thread covers: each takes a contiguous run of the parallel loop."""
+        if parallel.block is not block:
+            source, follow = self._source(block)
+            return follow(self._share(source, parallel))
+        cover: list[float] = list(self.facts(block).extents)
+        left: float = self.threads
+        for axis, step in parallel.steps:
+            parts = min(left, math.ceil(cover[axis] / step))
+            cover[axis], left = cover[axis] / parts, left / parts
+        return cover
+
+    def _exchange(self, block: Block, levels: list[Level]) -> tuple[float, float]:
+        """The bytes of weights that the threads stream, and those of activations that change cores.
+
+        Between kernels, each thread is taken to hold its own run of every tensor's leading dimension.
+        """
+        facts = self.facts(block)
+        parallel = next((lv.loop for lv in levels if lv.loop and lv.loop.kind is LoopKind.PARALLEL), None)
+        share, threads = (self._share(block, parallel), self.threads) if parallel else (levels[0].cover, 1)
+        weights = crossing = 0.0
+        for access in (*facts.reads, facts.write):
+            touched = access.elements(share) * access.buffer.dtype.bytes * threads
+            producer = self.producers.get(access.buffer)
+            if access.buffer.constant:
+                weights += touched
+            elif threads > 1 and (producer is None or producer.site is None):
+                crossing += touched * max(0, 1 - 1 / (threads * access.leading_share(share)))
+        return weights, crossing / facts.copies
 
     def cost(self, block: Block) -> BlockCost:
         facts, levels = self.facts(block), self.levels(block)
@@ -156,6 +193,10 @@ class _Model:
         loads = [self._load_cost(block, access, vector, rows_axis) for access in facts.reads]
         store = self._load_cost(block, facts.write, vector, None)[1] or 1
         operations = facts.operations * (5 if block.intrinsic and len(block.intrinsic.code) > 4 else 1)
+        target, scalars = self.schedule.target, [1.0] * len(loads)
+        if target.is_hexagon:
+            operations *= hexagon.operation_price(block, facts, target)
+            scalars = [hexagon.scalar_price(access, facts, rows_axis, rows) for access in facts.reads]
         # Where a window slides along the rows, its unrolled steps share loads, which then stay in registers.
         sliding = unroll > 1 and any(
             len(terms) > 1 and {rows_axis, unrolled_axis} <= dict(terms).keys()
@@ -165,8 +206,9 @@ class _Model:
 
         def tile_cycles(rows: float, vectors: float) -> float:
             results = rows * vectors
+            prices = zip(loads, scalars, strict=True)
             fetching = (
-                sum([(rows if by_row else 1) * (vectors * price or 1) for by_row, price in loads]) / _PORTS
+                sum([(rows if by_row else 1) * (vectors * v or s) for (by_row, v), s in prices]) / _PORTS
             )
             step = max(operations * results / _PORTS, fetching, _LATENCY * facts.reduces) + 0.15 * fetching
             live = results + (rows + vectors if sliding else min(rows, vectors) + 1)
@@ -187,13 +229,12 @@ class _Model:
             if access.buffer not in self.producers and not access.buffer.constant:
                 for depth, level in enumerate(outer):
                     footprints[depth] += sizes[depth][number] * (access.crowding(level.cover) - 1)
-        target = self.schedule.target
         return BlockCost(
             facts, outer, footprints, rows, math.ceil(width / lanes), unroll, steps, across, bool(block.prefetches),
             tasks, speedup, tile * tiles + overhead,
             self._traffic(accesses, outer, sizes, footprints, target.l1_bytes),
             self._traffic(accesses, outer, sizes, footprints, target.l2_bytes),
-            sum([size for access, size in zip(accesses, sizes[0], strict=True) if access.buffer.constant]),
+            *self._exchange(block, outer),
         )  # fmt: skip
 
     def _load_cost(
@@ -206,7 +247,8 @@ class _Model:
         layout = self.schedule.layouts.get(access.buffer)
         stride = _stride(access, layout, vector)
         if stride == 1 or (block.intrinsic and stride == block.intrinsic.group):
-            return by_row, 1
+            target = self.schedule.target
+            return by_row, hexagon.vector_price(access, self.facts(block), target) if target.is_hexagon else 1
         if rows is not None and _stride(access, layout, rows) == 1:
             return by_row, _TRANSPOSED_LOAD
         return by_row, _STRIDED_LOAD if stride in (2, 3) else _GATHER
@@ -246,6 +288,13 @@ class _Model:
                     )
                 moved += size
         return moved
+
+
+def _needed(
+    dims: Sequence[Sequence[tuple[int, int]]], extents: Sequence[int], cover: list[float]
+) -> list[float]:
+    sizes = [1 + sum([step * (cover[axis] - 1) for axis, step in terms]) for terms in dims]
+    return [*map(min, sizes, extents), *extents[len(dims) :]]
 
 
 def _stride(access: Access, layout: Layout | None, axis: int) -> int | None:

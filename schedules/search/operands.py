@@ -11,8 +11,6 @@ from tracetune.schedules.search.members import LEVELS, TASK, TILE, Member
 from tracetune.schedules.search.profile import Access, Profile
 from tracetune.schedules.search.registers import Ask, Form, RegisterTile, choose_tile, forms, keep_default
 
-_QUAD = 4  # rows that the generator transposes in registers
-
 
 def arrange_data(
     sch: Schedule, member: Member, facts: Profile, group: list[Member], ask: Ask
@@ -47,6 +45,8 @@ def arrange_data(
     if transposed:
         others = (axis for axis in range(facts.spatial) if axis != form.vector)
         sch.transform_layout(block, (*others, form.vector))
+    elif sch.target.is_hexagon and _has_ragged_rows(facts, form) and not sch.writes_output(block):
+        sch.transform_layout(block, tuple(range(facts.spatial)), ((form.vector, facts.lanes),))
     return copy
 
 
@@ -56,7 +56,7 @@ def follow_layouts(sch: Schedule, tile: RegisterTile, facts: Profile) -> None:
         layout = sch.layouts.get(access.buffer)
         axis = access.bare[layout.order[-1]] if layout and not layout.blocks else None
         if axis is not None and axis != tile.form.vector:
-            tile.rows_axis, tile.rows = axis, _QUAD
+            tile.rows_axis, tile.rows = axis, sch.target.transposed_rows(access.buffer.dtype)
 
 
 def _padding(facts: Profile, form: Form) -> list[int]:
@@ -65,6 +65,11 @@ def _padding(facts: Profile, form: Form) -> list[int]:
         {form.vector: form.intrinsic.lanes, form.group_axis: form.intrinsic.group} if form.intrinsic else {}
     )
     return [-extent % sizes.get(axis, 1) for axis, extent in enumerate(facts.extents)]
+
+
+def _has_ragged_rows(facts: Profile, form: Form) -> bool:
+    """Whether rows of results start within a vector, where HVX stores take twice as long."""
+    return form.vector == facts.spatial - 1 > 0 and facts.extents[form.vector] % facts.lanes != 0
 
 
 def _needs_grouping(access: Access, form: Form) -> bool:
@@ -118,7 +123,8 @@ def _store_operand(
     if blocks:
         sch.transform_layout(source.block, order, blocks)
         lanes = width if packs or source.tile is None else source.tile.width
-        source.tile = RegisterTile(Form(vector_dim, ()), lanes, rows_dim, 1 if rows_dim is None else _QUAD)
+        rows = dict(blocks).get(rows_dim or 0, sch.target.transposed_rows(access.buffer.dtype))
+        source.tile = RegisterTile(Form(vector_dim, ()), lanes, rows_dim, 1 if rows_dim is None else rows)
 
 
 def _added(sch: Schedule, copy: Block, level: int, group: list[Member]) -> Member:

@@ -135,7 +135,19 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
         vectors = ask(
             "vectors", _up_to((1, 2, 4), most_vectors), 1 if form.rows else 4 if facts.operations < 40 else 2
         )
-        return RegisterTile(form, min(vectors, needed) * lanes, *((form.rows[0], 4) if form.rows else ()))
+        tile = RegisterTile(form, min(vectors, needed) * lanes)
+        if form.rows:
+            tile.rows_axis, tile.rows = (
+                form.rows[0],
+                min(target.transposed_rows(a.buffer.dtype) for a in facts.reads),
+            )
+        elif (
+            target.is_hexagon
+            and not target.is_scalar(stage.outputs[0].dtype)
+            and (sharing := _rows_sharing_floats(facts, form))
+        ):
+            tile.rows_axis, tile.rows = sharing[-1], ask("rows", (1, 2, 3, 4), 3)
+        return tile
 
     # Leave registers for one row of each operand, and for what widening needs.
     spare = 1 if form.intrinsic is None or len(form.intrinsic.code) < 4 else 4
@@ -147,7 +159,9 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
     if rows_axes := max(len(choice.rows) for choice in choices):
         which = ask("rows_axis", range(rows_axes), 0)
         longest = max(facts.extents[axis] for choice in choices for axis in choice.rows)
-        usual = min(fitting, 12 if facts.is_contraction else max(1, 4 // vectors))
+        # An HVX sum across lanes is a long chain of single instructions, which other rows fill in.
+        chains = 8 if target.is_hexagon and along_reduction else max(1, 4 // vectors)
+        usual = min(fitting, 12 if facts.is_contraction else chains)
         rows = ask("rows", _up_to(ROWS if facts.is_contraction else (1, 2, 4, 8), longest), usual)
         if form.rows:
             tile.rows_axis = form.rows[min(which, len(form.rows) - 1)]
@@ -165,6 +179,15 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
         if facts.is_contraction:
             tile.rows_outside = ask("rows_outside", (False, True), False)
     return tile
+
+
+def _rows_sharing_floats(facts: Profile, form: Form) -> list[int]:
+    """The axes along which a vector of float weights stays the same. On HVX one is dear to prepare."""
+    floats = [
+        a for a in facts.reads if a.buffer.dtype.is_float and a.buffer.constant and a.strides[form.vector]
+    ]
+    axes = range(facts.spatial) if floats else ()
+    return [axis for axis in axes if facts.extents[axis] > 1 and all(a.strides[axis] == 0 for a in floats)]
 
 
 @functools.lru_cache(maxsize=1024)

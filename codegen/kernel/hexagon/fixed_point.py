@@ -38,32 +38,49 @@ class _Term(NamedTuple):
     factor: Expr
 
 
+class Quantization(NamedTuple):
+    """`min(max(round(real) + zero, low), high)`, where `zero` is an int32."""
+
+    real: Expr
+    zero: Expr
+    low: int
+    high: int
+
+
+def quantization_in(node: Expr) -> Quantization | None:
+    match node:
+        case Apply("cast", (inner,), DType.INT8 | DType.UINT8) if inner.dtype is F32:
+            return _within(inner, *map(int, node.dtype.limits))
+    return None
+
+
+def _within(node: Expr, low: int, high: int) -> Quantization | None:
+    match node:
+        case Apply("min", (inner, Const(bound))) if bound >= low and bound % 1 == 0:
+            return _within(inner, low, min(high, int(bound)))
+        case Apply("max", (inner, Const(bound))) if bound <= high and bound % 1 == 0:
+            return _within(inner, max(low, int(bound)), high)
+        case Apply("add", (Apply("round", (real,)), zero)) if _magnitude(zero) <= _SATURATED // 2:
+            whole = const(zero.value, I32) if isinstance(zero, Const) else zero.children[0].astype(I32)
+            return Quantization(real, whole, low, high)
+        case Apply("round", (real,)):
+            return Quantization(real, const(0, I32), low, high)
+    return None
+
+
 def quantized(code: WordEvaluation, node: Expr, point: Point) -> Value:
-    if node.dtype.bits != 8:
+    if (parts := quantization_in(node)) is None:
         raise Unsupported
-    return _Quantizer(code, point).clipped(node.children[0], *map(int, node.dtype.limits))
+    return _Quantizer(code, point).quantized(parts)
 
 
 class _Quantizer:
     def __init__(self, code: WordEvaluation, point: Point) -> None:
         self._code, self._fn, self._point = code, code.fn, point
 
-    def clipped(self, node: Expr, low: int, high: int) -> Value:
-        match node:
-            case Apply("min", (inner, Const(bound))) if bound >= low and bound == int(bound):
-                return self.clipped(inner, low, min(high, int(bound)))
-            case Apply("max", (inner, Const(bound))) if bound <= high and bound == int(bound):
-                return self.clipped(inner, max(low, int(bound)), high)
-            case Apply("add", (Apply("round", (real,)), zero)) if _magnitude(zero) <= _SATURATED // 2:
-                whole = self._op("add", self._rounded(real, _ONE), self._integer(zero))
-            case Apply("round", (real,)):
-                whole = self._rounded(real, _ONE)
-            case _:
-                raise Unsupported
-        return self._op("smin", self._op("smax", whole, low), high)
-
-    def _integer(self, node: Expr) -> Value:
-        return i32(int(node.value)) if isinstance(node, Const) else self._value(node.children[0])
+    def quantized(self, parts: Quantization) -> Value:
+        whole = self._op("add", self._rounded(parts.real, _ONE), self._value(parts.zero))
+        return self._op("smin", self._op("smax", whole, parts.low), parts.high)
 
     def _rounded(self, node: Expr, factor: Expr) -> Value:
         """`round(node * factor)`. Bounds, such as those of a ReLU, commute with the rounding."""

@@ -5,23 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracetune.base.dtypes import DType
-from tracetune.codegen.device import floats
-from tracetune.codegen.kernel import lanes, versions
+from tracetune.codegen.kernel import lanes
 from tracetune.codegen.kernel.expressions import Evaluation, Point
 from tracetune.codegen.kernel.frame import Frame
 from tracetune.codegen.kernel.hexagon import hvx
 from tracetune.codegen.kernel.hexagon.evaluation import ByteEvaluation, WordEvaluation
 from tracetune.codegen.kernel.hexagon.hvx import VECTOR_BYTES, WORD_LANES, Unsupported
+from tracetune.codegen.kernel.hexagon.scalars import emit_scalar_tile
 from tracetune.codegen.kernel.tiles import TileEmitter
 from tracetune.codegen.llvm.builder import Value, Values, i32
-from tracetune.ir import symbolic
-from tracetune.ir.loop import expr
-from tracetune.ir.loop.expr import Apply, Expr
+from tracetune.ir.loop.expr import Apply
 from tracetune.ir.loop.stmt import LoopKind
 from tracetune.schedules.lowering.tile import Tile, TileLoop
-
-_MOST_UNROLLED = 16
-_ROUNDINGS = {"round": floats.nearest, "floor": floats.floor, "ceil": floats.ceil}
 
 
 def emit_hexagon_tile(frame: Frame, tile: Tile) -> None:
@@ -30,7 +25,7 @@ def emit_hexagon_tile(frame: Frame, tile: Tile) -> None:
     for emitter in _emitters(frame, tile, loop) if loop else ():
         with frame.fn.tentatively(Unsupported):
             return emitter(frame, tile, emitter.width).emit()
-    _emit_scalars(frame, replace(tile, intrinsic=None, operands=()), loop)
+    emit_scalar_tile(frame, tile)
 
 
 class _Bytes(TileEmitter):
@@ -77,33 +72,3 @@ def _emitters(frame: Frame, tile: Tile, loop: TileLoop) -> list[type[_Bytes]]:
             if loop in tile.reduction and tile.reducer and tile.reducer.name == "sum":
                 return [_SumOfBytes, _Words]
     return [_Bytes, _Words] if all(dtype.bytes == 1 for dtype in dtypes) else [_Words]
-
-
-def _emit_scalars(frame: Frame, tile: Tile, loop: TileLoop | None) -> None:
-    """The vectorised loop is unrolled if it is short, and runs step by step if not."""
-    tile = replace(tile, values=expr.rewrite(tile.values, _inline_rounding))
-    if loop is None:
-        return TileEmitter(frame, tile, 0).emit()
-    is_short = versions.capacity(loop.axis) <= _MOST_UNROLLED
-    plain = TileLoop(loop.axis, LoopKind.UNROLLED if is_short else LoopKind.SERIAL)
-    if loop in tile.reduction:
-        reduction = tuple(plain if other is loop else other for other in tile.reduction)
-        return TileEmitter(frame, replace(tile, reduction=reduction), 0).emit()
-    others = tuple(other for other in tile.spatial if other is not loop)
-    if is_short:
-        return TileEmitter(frame, replace(tile, spatial=(*others, plain)), 0).emit()
-    visible = frame.values
-
-    def step(index: Value, _: Values) -> None:
-        frame.values = {**visible, loop.axis: index}
-        TileEmitter(frame, replace(tile, spatial=others), 0).emit()
-
-    extent = loop.axis.extent
-    frame.fn.loop(i32(0), frame.dim(extent), step, never_empty=symbolic.at_most(1, extent))
-    frame.values = visible
-
-
-def _inline_rounding(node: Expr) -> Expr:
-    if isinstance(node, Apply) and node.op in _ROUNDINGS and node.dtype is DType.FLOAT32:
-        return _ROUNDINGS[node.op](*node.operands)
-    return node

@@ -1,0 +1,93 @@
+"""The C header of an exported model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from string import Template
+
+from tracetune.base.target import Target
+from tracetune.runtime.values import DTYPE_CODES, Description
+
+_HEADER = Template("""\
+/* Written by tracetune for $target. $needs
+ *
+ * Inputs:
+$inputs * Outputs:
+$outputs */
+#ifndef ${name}_H
+#define ${name}_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifndef TRACETUNE_TENSOR
+#define TRACETUNE_TENSOR
+enum {
+$dtypes
+};
+
+/* A dense array in row-major order. With a rank of 0, shape is not read. */
+typedef struct {
+    const void *data;
+    const int64_t *shape;
+    int32_t rank;
+    int32_t dtype;
+} tracetune_tensor;
+#endif
+
+enum { ${name}_inputs = $input_count, ${name}_outputs = $output_count };
+
+/* A session serves one call at a time. Open one for each thread that calls the model. */
+typedef struct ${name}_session ${name}_session;
+
+/* NULL if there is no memory, or if threads is not from 1 to $threads. */
+${name}_session *${name}_open(int32_t threads);
+
+/* 0 on success. The outputs may share memory with the inputs, and are valid until the session's next
+ * successful run, or its close. */
+int32_t ${name}_run(${name}_session *session, const tracetune_tensor *inputs, tracetune_tensor *outputs);
+
+/* Why the last run failed. */
+const char *${name}_error(const ${name}_session *session);
+
+void ${name}_close(${name}_session *session);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
+""")
+
+
+def header_text(
+    name: str, target: Target, inputs: Sequence[Description], outputs: Sequence[Description]
+) -> str:
+    features = ", ".join(sorted(target.features)) or "no optional features"
+    return _HEADER.substitute(
+        name=name,
+        target=_harmless(target.name),
+        needs=f"The processor needs {features}.",
+        inputs=_listed(inputs),
+        outputs=_listed(outputs),
+        input_count=len(inputs),
+        output_count=len(outputs),
+        threads=1 if target.is_hexagon else 1024,
+        dtypes=",\n".join(f"    TRACETUNE_{dtype.upper()} = {code}" for dtype, code in DTYPE_CODES.items()),
+    )
+
+
+def _listed(values: Sequence[Description]) -> str:
+    def describe(value: Description) -> str:
+        shape = "..." if value.shape is None else ", ".join(map(str, value.shape))
+        return _harmless(f"{value.name}: {value.dtype or 'any'}[{shape}]")
+
+    return "".join(f" *   {number}. {describe(value)}\n" for number, value in enumerate(values))
+
+
+def _harmless(text: str) -> str:
+    """A model's names must not end the comment that they stand in."""
+    return re.sub(r"[^ -~]|[\\?]|(?<=\*)/|/(?=\*)", "_", text)

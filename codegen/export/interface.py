@@ -1,0 +1,181 @@
+"""The four C functions of an exported model. A session is a context, then the box of the weights."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+
+from tracetune.codegen.device.serial_pool import SLACK
+from tracetune.codegen.llvm.builder import NULL, ModuleBuilder, Value, Values, byte_string, i32, i64
+from tracetune.codegen.program.emitter import Emitter
+from tracetune.runtime import instructions as vm
+from tracetune.runtime.artifact import Artifact
+from tracetune.runtime.boxes import LENT, Word
+from tracetune.runtime.compiled import RESUME, RUN
+from tracetune.runtime.failures import Status, failure
+from tracetune.runtime.native import Context
+from tracetune.runtime.values import FLOAT_FLAG, Kind
+
+FUNCTIONS = ("open", "run", "error", "close")
+WEIGHTS = "tracetune_weights"
+
+_TENSOR = "{ptr, ptr, i32, i32}"
+_DATA, _SHAPE, _RANK, _DTYPE = range(4)
+# Words of a session.
+_WEIGHTS_BOX = ctypes.sizeof(Context) // 8
+_KEPT_RESULT, _STATUS, _SESSION_WORDS = (_WEIGHTS_BOX + Word.ITEMS + n for n in range(3))
+_BAD_SHAPE, _MOST_THREADS, _HIGHEST_RANK = len(Status), 1024, 64
+_ANY = -1
+
+
+def interface_ir(artifact: Artifact, name: str) -> str:
+    module = ModuleBuilder(artifact.target)
+    _define_open(module, name)
+    _define_box_of(module)
+    _define_run(module, name, artifact)
+    _define_error(module, name, artifact)
+    f = Emitter(module, f"{name}_close", "void", [])
+    f.ret_if(f.is_null(f.context))
+    for place in (f.word(f.context, _KEPT_RESULT), f.field("frame"), f.field("workspace")):
+        f.support("void", "assign", place, NULL)
+    f.call("void", "@tracetune_free", f.context)
+    f.ret()
+    return str(module)
+
+
+def _define_open(module: ModuleBuilder, name: str) -> None:
+    module.globals[f"@{WEIGHTS}"] = f"@{WEIGHTS} = external hidden constant i8"
+    module.globals["@tracetune_parallel_for"] = "declare i32 @tracetune_parallel_for(ptr, ptr, ptr, i64)"
+    f = module.function(f"{name}_open", "ptr", ["i32"])
+    extra = f.binary("sub", f.params[0], i32(1))
+    f.ret_if(f.compare("icmp uge", extra, i32(1 if module.target.is_hexagon else _MOST_THREADS)), NULL)
+    session = f.call("ptr", "@tracetune_allocate", i64(8 * _SESSION_WORDS), i64(0))
+    f.ret_if(f.compare("icmp eq", session, NULL), NULL)
+    f.loop(i64(0), i64(_SESSION_WORDS), lambda n, _: f.store(i64(0), f.offset(session, n, "i64")))
+    box = 8 * _WEIGHTS_BOX
+    for offset, value in {
+        Context.parallel_for.offset: Value("ptr", "@tracetune_parallel_for"),
+        Context.threads.offset: f.resize(f.params[0], "i64"),
+        Context.allocate.offset: Value("ptr", "@tracetune_allocate"),
+        Context.free.offset: Value("ptr", "@tracetune_free"),
+        Context.weights.offset: f.offset(session, i64(box)),
+        box + 8 * Word.REFERENCES: i64(LENT),
+        box + 8 * Word.KIND: i64(int(Kind.TENSOR)),
+        box + 8 * Word.DATA: f.offset(Value("ptr", f"@{WEIGHTS}"), i64(SLACK)),
+    }.items():
+        f.store(value, f.offset(session, i64(offset)))
+    f.ret(session)
+
+
+def _member(f: Emitter, tensors: Value, index: int, member: int) -> Value:
+    return f.pure("ptr", f"getelementptr {_TENSOR}, {tensors}, i32 {index}, i32 {member}")
+
+
+def _define_box_of(module: ModuleBuilder) -> None:
+    """Stores a box for a caller's tensor, and returns a status. Hexagon needs an aligned copy."""
+    f = Emitter(module, "box_of", "i32", ["ptr", "ptr"], exported=False)
+    tensor, place = f.arguments
+    data, shape = (f.load("ptr", _member(f, tensor, 0, member), 4) for member in (_DATA, _SHAPE))
+    rank, dtype = (f.resize(f.load("i32", _member(f, tensor, 0, m), 4), "i64") for m in (_RANK, _DTYPE))
+    f.ret_if(f.compare("icmp ugt", rank, i64(_HIGHEST_RANK)), i32(_BAD_SHAPE))
+
+    def times(index: Value, product: Values) -> Values:
+        size = f.load("i64", f.word(shape, index))
+        result, overflowed = f.checked("smul", product[0], size)
+        f.ret_if(f.binary("or", overflowed, f.compare("icmp slt", size, i64(0))), i32(_BAD_SHAPE))
+        return [result]
+
+    (count,) = f.loop(i64(0), rank, times, [i64(1)])
+    size, overflowed = f.checked("smul", count, f.binary("and", dtype, i64(FLOAT_FLAG - 1)))
+    f.ret_if(overflowed, i32(_BAD_SHAPE))
+    copies = module.target.is_hexagon
+    box = f.support(
+        "ptr", "new_box", i64(int(Kind.TENSOR)), dtype, rank, count, size if copies else i64(0), i64(0)
+    )
+    f.ret_if(f.is_null(box), i32(int(Status.OUT_OF_MEMORY)))
+    f.loop(i64(0), rank, lambda n, _: f.store(f.load("i64", f.word(shape, n)), f.item(box, n)))
+    if copies:
+        f.call("ptr", "@memcpy", f.get(box, Word.DATA, "ptr"), data, f.resize(size, "i32"))
+    else:
+        f.put(box, Word.DATA, data)
+    f.store(box, place)
+    f.ret(i32(0))
+
+
+def _define_run(module: ModuleBuilder, name: str, artifact: Artifact) -> None:
+    number, main = next((n, each) for n, each in enumerate(artifact.signatures) if each.name == "main")
+    f = Emitter(module, "execute", "i32", ["ptr", "ptr"], exported=False)
+    inputs, arguments = f.arguments
+    for n in range(len(main.params)):
+        status = f.call(
+            "i32", "@box_of", f.context, _member(f, inputs, n, 0), f.word(arguments, Word.ITEMS + n)
+        )
+        f.ret_if(f.compare("icmp ne", status, i32(0)), status)
+    latest = f.alloca(4)
+    f.store(f.call("i32", f"@{RUN}", f.context, i64(number), arguments), latest)
+    f.jump("paused")
+    f.start("paused")
+    f.ret_if(f.compare("icmp ne", status := f.load("i32", latest), i32(int(Status.PAUSED))), status)
+    f.store(f.call("i32", f"@{RESUME}", f.context), latest)
+    f.jump("paused")
+
+    f = Emitter(module, f"{name}_run", "i32", ["ptr", "ptr"])
+    inputs, outputs = f.arguments
+    header = int(Kind.TUPLE), 0, len(main.params), 0, 0, 0
+    arguments = f.support("ptr", "new_box", *map(i64, header))
+    (status,) = f.branch(
+        f.is_null(arguments),
+        lambda: [i32(int(Status.OUT_OF_MEMORY))],
+        lambda: [f.call("i32", "@execute", f.context, inputs, arguments)],
+    )
+    f.support("void", "release", arguments)
+    f.put(f.context, _STATUS, f.resize(status, "i64"))
+    f.ret_if(f.compare("icmp ne", status, i32(0)), status)
+    # Only now, so that the last outputs can be the inputs.
+    f.support("void", "assign", f.word(f.context, _KEPT_RESULT), result := f.load("ptr", f.field("result")))
+    is_tuple = main.result.kind is Kind.TUPLE
+    for n in range(len(main.result.fields) if is_tuple else 1):
+        box = f.get(result, Word.ITEMS + n, "ptr") if is_tuple else result
+        members = f.get(box, Word.DATA, "ptr"), f.word(box, Word.ITEMS), f.get(box, Word.LENGTH, "i32")
+        for member, value in enumerate((*members, f.get(box, Word.TAG, "i32"))):
+            f.store(value, _member(f, outputs, n, member), 4)
+    f.ret(i32(0))
+
+
+def _messages(artifact: Artifact) -> Iterator[tuple[tuple[int, int, int], str]]:
+    """Each message, after the status, position and `actual` value for which it is the right one."""
+    program = artifact.program
+    yield (0, _ANY, _ANY), ""
+    yield (_BAD_SHAPE, _ANY, _ANY), "an input's rank or one of its sizes is negative or too large"
+    for status in (Status.OVERFLOW, Status.OUT_OF_MEMORY, Status.TOO_DEEP):
+        message = str(failure(program, program.functions[0], vm.Label(0), status))
+        yield (status, _ANY, _ANY), message.removeprefix(f"{program.functions[0].name}: ")
+    for number, function in enumerate(program.functions):
+        for position, part in enumerate(function.code, number << 32):
+            if isinstance(part, vm.Require):
+                yield (Status.CHECK_FAILED, position, _ANY), f"{function.name}: {part.subject}: wrong value"
+            elif isinstance(part, vm.CallKernel):
+                for error in range(1, len(program.kernels[part.kernel].errors) + 1):
+                    message = str(failure(program, function, part, Status.KERNEL_FAILED, error))
+                    yield (Status.KERNEL_FAILED, position, error), message
+
+
+def _define_error(module: ModuleBuilder, name: str, artifact: Artifact) -> None:
+    text, rows = bytearray(), []
+    for key, message in _messages(artifact):
+        rows.append(f"[4 x i64] [{', '.join(f'i64 {int(word)}' for word in (*key, len(text)))}]")
+        text += message.encode() + b"\0"
+    module.globals["@texts"] = f"@texts = internal constant {byte_string(bytes(text))}"
+    module.globals["@keys"] = f"@keys = internal constant [{len(rows)} x [4 x i64]] [{', '.join(rows)}]"
+    f = Emitter(module, f"{name}_error", "ptr", [])
+    state = f.get(f.context, _STATUS), f.load("i64", f.field("position")), f.load("i64", f.field("actual"))
+
+    def look(index: Value, _: Values) -> None:
+        row, matches = f.offset(Value("ptr", "@keys"), index, "[4 x i64]"), Value("i1", "true")
+        for n, actual in enumerate(state):
+            either = (f.compare("icmp eq", f.get(row, n), wanted) for wanted in (actual, i64(_ANY)))
+            matches = f.binary("and", matches, f.binary("or", *either))
+        f.ret_if(matches, f.offset(Value("ptr", "@texts"), f.get(row, len(state))))
+
+    f.loop(i64(0), i64(len(rows)), look)
+    f.ret(Value("ptr", "@texts"))
