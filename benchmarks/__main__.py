@@ -1,7 +1,7 @@
 """Times tracetune beside ONNX Runtime and OpenVINO, and prints Markdown.
 
 A CASE is a name from --list, the start of one before a dash (`conv`), a pattern (`'*x768*'`), or one of
-the groups `operators`, `models` and `database`. The default is operators and models.
+the groups `operators`, `models`, `more_models` and `database`. The default is operators and models.
 """
 
 from __future__ import annotations
@@ -17,20 +17,20 @@ from benchmarks import database, engines, markdown
 from benchmarks.case import Case
 from benchmarks.comparison import TUNED, UNTUNED, CommandFailed, Comparison, Settings
 from benchmarks.limit import Machine
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, MORE_MODELS
 from benchmarks.operators import OPERATORS
 from tracetune import timing
 from tracetune.base.target import thread_count
 
-GROUPS = {"operators": OPERATORS, "models": MODELS}
-TUNING_SECONDS = {"operators": 20.0, "models": 60.0}
+GROUPS = {"operators": OPERATORS, "models": MODELS, "more_models": MORE_MODELS}
+TUNING_SECONDS = {"operators": 20.0, "models": 60.0, "more_models": 60.0}
 PEERS = {loader.__name__: name for name, loader in engines.PEERS.items()}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", default=list(GROUPS))
+    add("cases", nargs="*", metavar="CASE", default=["operators", "models"])
     add("--list", action="store_true", help="print the names of the cases")
     add(
         "--time", type=float, help="seconds of tuning for each case; 0 for none (default: 20, for a model 60)"
@@ -58,7 +58,7 @@ def select(group: str, patterns: list[str]) -> list[Case]:
 
 def compare(comparison: Comparison, machine: Machine, group: str, cases: list[Case], seconds: float) -> bool:
     """Whether every case built, and gave the right outputs."""
-    title = f"{group.capitalize()}, tuned for {seconds:g} s each" if seconds else group.capitalize()
+    title = group.replace("_", " ").capitalize() + (f", tuned for {seconds:g} s each" if seconds else "")
     table, right = markdown.ComparisonTable(title, comparison.settings.peers), True
     for case in cases:
         try:

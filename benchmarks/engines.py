@@ -21,6 +21,7 @@ Loader = Callable[[Path, Arrays, int], Call]
 
 # In an engine's process, what it has loaded.
 _call: Call
+_inputs: Arrays
 
 
 def tracetune(path: Path, inputs: Arrays, threads: int) -> Call:
@@ -64,6 +65,10 @@ class Engine:
         """Replaces the engine's model, and returns its outputs."""
         return self._process.submit(_load, loader, path, inputs, threads).result()
 
+    def call_with(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        """The outputs for other inputs of the same shapes."""
+        return self._process.submit(_call_with, inputs).result()
+
     def time(self, seconds: float) -> float:
         return self._process.submit(_time, seconds).result()
 
@@ -72,12 +77,18 @@ class Engine:
 
 
 def _load(loader: Loader, path: Path, inputs: Arrays, threads: int) -> Sequence[np.ndarray]:
-    global _call
-    _call = loader(path, inputs, threads)
-    outputs = _call()
-    outputs = [np.array(output) for output in ([outputs] if isinstance(outputs, np.ndarray) else outputs)]
+    global _call, _inputs
+    _call, _inputs = loader(path, inputs, threads), inputs
+    outputs = _call_with(inputs)
     median_seconds(_call, 0)
     return outputs
+
+
+def _call_with(inputs: Arrays) -> Sequence[np.ndarray]:
+    for name, array in inputs.items():
+        _inputs[name][...] = array
+    outputs = _call()
+    return [np.array(output) for output in ([outputs] if isinstance(outputs, np.ndarray) else outputs)]
 
 
 def _time(seconds: float) -> float:

@@ -60,7 +60,9 @@ def work_of(path: Path, inputs: Arrays) -> Work:
         # Of an embedding table, only the rows that are looked up.
         elements = min(math.prod(shapes[name]), math.prod(shapes[lookups.get(name, name)]))
         size += elements * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-    integer = sum(_operations(node, shapes) for node in products if node.op_type.endswith("Integer"))
+    dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    on_bytes = (n for n in products if n.op_type.endswith("Integer") or dequantized.issuperset(n.input[:2]))
+    integer = sum(_operations(node, shapes) for node in on_bytes)
     return Work(sum(_operations(node, shapes) for node in products) - integer, integer, size)
 
 

@@ -60,14 +60,81 @@ def mobilenetv2() -> Any:
     return network
 
 
+def vit() -> Any:
+    from transformers import AutoModelForImageClassification
+
+    name = "google/vit-base-patch16-224"
+    return AutoModelForImageClassification.from_pretrained(name, attn_implementation="eager")
+
+
+def t5_encoder() -> Any:
+    from transformers import T5EncoderModel
+
+    return T5EncoderModel.from_pretrained("google-t5/t5-small", attn_implementation="eager")
+
+
 def exported(make: Callable[[], Any], example: Callable[[], Arrays], folder: Path) -> Prepared:
-    path, inputs = CACHE / f"{make.__name__}.onnx", example()
+    inputs = example()
+    return Prepared(_cached(make.__name__, folder, lambda path: _export(make(), inputs, path)), {"": inputs})
+
+
+def gpt2(folder: Path) -> Prepared:
+    """One artifact reads a prompt and decodes a token, with every layer's keys and values in and out."""
+
+    def step(new: int, past: int) -> Arrays:
+        cache = np.random.default_rng(past).standard_normal((24, 1, 12, past, 64), np.float32)
+        return {"input_ids": _tokens(new)["input_ids"]} | {f"past_{n}": x for n, x in enumerate(cache)}
+
+    def write(path: Path) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        from benchmarks.decoder import CachedDecoder
+
+        network = AutoModelForCausalLM.from_pretrained("openai-community/gpt2", attn_implementation="eager")
+        inputs = step(3, 5)
+        ids, *past = map(torch.from_numpy, inputs.values())
+        torch.onnx.export(
+            CachedDecoder(network).eval(),
+            (ids, past),
+            path,
+            input_names=list(inputs),
+            dynamic_axes={name: {2: "past"} for name in inputs} | {"input_ids": {1: "length"}},
+            opset_version=17,
+            dynamo=False,
+        )
+
+    inputs = {"1 token after 128": step(1, 128), "32 tokens after 128": step(32, 128)}
+    return Prepared(_cached("gpt2", folder, write), inputs, {"length": [1, 32], "past": [128]})
+
+
+def quantized(make: Callable[[], Any], folder: Path) -> Prepared:
+    """Statically, in the QDQ form, by ONNX Runtime's tool."""
+
+    def write(path: Path) -> None:
+        from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+
+        samples = iter([_image()])
+
+        class Reader(CalibrationDataReader):
+            def get_next(self) -> Arrays | None:
+                return next(samples, None)
+
+        source = exported(make, _image, folder).path
+        quantize_static(source, path, Reader(), per_channel=True, activation_type=QuantType.QUInt8)
+
+    # A value on the edge of a step may round either way, and each layer passes that on.
+    return Prepared(_cached(f"{make.__name__}_int8", folder, write), {"": _image()}, tolerance=0.05)
+
+
+def _cached(name: str, folder: Path, write: Callable[[Path], None]) -> Path:
+    path = CACHE / f"{name}.onnx"
     if not path.exists():
-        _export(make(), inputs, folder / path.name)
+        write(folder / path.name)
         CACHE.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
             file.write((folder / path.name).read_bytes())
-    return Prepared(path, {"": inputs})
+    return path
 
 
 def _export(network: Any, inputs: Arrays, path: Path) -> None:
@@ -100,4 +167,11 @@ MODELS = [
     Case("distilbert", partial(exported, distilbert, partial(_tokens, 128))),
     Case("resnet50", partial(exported, resnet50, _image)),
     Case("mobilenetv2", partial(exported, mobilenetv2, _image)),
+]
+MORE_MODELS = [
+    Case("vit", partial(exported, vit, _image)),
+    Case("gpt2", gpt2),
+    Case("t5_encoder", partial(exported, t5_encoder, partial(_tokens, 128))),
+    Case("resnet50_int8", partial(quantized, resnet50)),
+    Case("mobilenetv2_int8", partial(quantized, mobilenetv2)),
 ]
