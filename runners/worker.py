@@ -97,8 +97,11 @@ class Worker:
             )
 
     def _release(self) -> None:
-        with self._process, self._connection, self._output:
+        """A call that `kill` cut short has released them already, so `close` does it a second time."""
+        with self._process:
             self._process.kill()
+        self._connection.close()
+        self._output.close()
 
     def _receive(self, timeout: float, deadline: float) -> Any:
         left = deadline - time.monotonic()

@@ -114,7 +114,7 @@ def test_ctrl_c_stops_the_workers_processes(mixed, tmp_path):
         eventually(lambda: any(batch["confirms"] for batch in mixed.batches()))
         tuning.send_signal(signal.SIGINT)
         out, err = tuning.communicate(timeout=60)
-    assert tuning.returncode == 130 and b"Interrupted" in out and b"Traceback" not in err
+    assert tuning.returncode == 130 and b"Interrupted" in out and b"Traceback" not in err, (out, err)
     assert b"2 machines: common" in err and b"rare" in err
     eventually(lambda: not any(psutil.Process(worker.pid).children() for worker in mixed.workers))
 

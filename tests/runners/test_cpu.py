@@ -1,7 +1,9 @@
+import math
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import Future
 from pathlib import Path
@@ -16,8 +18,9 @@ from tracetune.ir.loop.expr import Check
 from tracetune.ir.symbolic import Symbol
 from tracetune.runners.compiling import SYMBOL, Binary
 from tracetune.runners.cpu import CpuRunner
-from tracetune.runners.faults import Unmeasurable
+from tracetune.runners.faults import OutOfTime, Unmeasurable
 from tracetune.runners.protocol import Job
+from tracetune.runners.worker import Worker
 from tracetune.schedules.trace import Trace
 
 PLAIN = Trace([])
@@ -140,6 +143,16 @@ def test_workers_need_no_main_guard_and_die_with_their_parent(tmp_path):
     while is_running(status) and time.monotonic() < patience:
         time.sleep(0.01)
     assert not is_running(status)
+
+
+def test_a_worker_that_was_killed_during_a_call_still_closes():
+    worker = Worker("math")
+    worker.call(os.getpid, timeout=60, deadline=math.inf)
+    threading.Timer(0.2, worker.kill).start()
+    with pytest.raises(OutOfTime):
+        worker.call(time.sleep, 600, timeout=600, deadline=math.inf)
+    worker.close()
+    assert not is_running(Path(f"/proc/{worker.pid}/stat"))
 
 
 def is_running(status):
