@@ -89,8 +89,10 @@ def roofline(study: Study) -> go.Figure | None:
         hoverinfo="text+x+y",
         showlegend=False,
     )
-    rate = _axis(f"operations a {_text(study.unit.removesuffix('s'))}", **_LOG, exponentformat="SI", nticks=5)
-    return _figure([*lines, marks], _axis("operations a byte", **_LOG), rate, legend=_UNDER)
+    rate = _axis(
+        f"operations a {_text(study.unit.removesuffix('s'))}", **_LOG, exponentformat="SI", dtick="D2"
+    )
+    return _figure([*lines, marks], _axis("operations a byte", **_LOG, dtick="D2"), rate, legend=_UNDER)
 
 
 def predictions(study: Study) -> go.Figure | None:

@@ -138,7 +138,7 @@ def test_two_kernels_in_light_and_dark(shown):
     page.wait_for_selector(".kernel .point")
     with tt.Database("runs.db") as db:
         view = tt.RecordView(db.best()[0])
-    trace, loops = (page.locator(name).first for name in (".trace", ".loops"))
+    trace, loops = (page.locator(name).first for name in (".best-trace", ".loops"))
     assert (trace.text_content(), loops.text_content()) == (view.python, view.loops)
     assert trace.bounding_box()["y"] == loops.bounding_box()["y"]
 
