@@ -27,7 +27,7 @@ class _Bench:
         self.context = make_context(pool_object(host()), self.job.threads)
         self.reference = make_reference(static)
         self.checker = Checker(self.reference)
-        self.stopwatch = Stopwatch(static, self.reference, self.job.model_weight_bytes)
+        self.stopwatch = Stopwatch(static, self.reference, self.job)
         self._elsewhere: dict[tuple[int, ...], Checker | None] = {}
 
     @property

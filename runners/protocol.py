@@ -31,6 +31,8 @@ class Job:
     threads: int
     # What one run of the whole model reads, which decides how cold this kernel's weights are.
     model_weight_bytes: int = 0
+    # Whether other kernels write its inputs and read its outputs.
+    among_others: bool = False
 
 
 class Runner(Protocol):

@@ -18,7 +18,9 @@ from tracetune.codegen.llvm.builder import ModuleBuilder, Value, Values, i32, i6
 from tracetune.codegen.llvm.machine import compile_object
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.loop.traffic import streamed_weights
+from tracetune.runners import neighbours
 from tracetune.runners.fence import round_up
+from tracetune.runners.protocol import Job
 from tracetune.runners.reference import Reference
 from tracetune.runtime.native import ALIGNMENT, Context, Library, aligned_bytes, keep_loaded
 
@@ -35,14 +37,17 @@ _MOST_COLD_BYTES = 256 << 20
 
 
 class Stopwatch:
-    """Activations stay in the cache. Weights rotate through as many bytes as the model's take."""
+    """Activations stay in the caches, where other kernels would leave them.
 
-    def __init__(self, kernel: Kernel, reference: Reference, model_weight_bytes: int) -> None:
+    Weights rotate through as many bytes as the model's take.
+    """
+
+    def __init__(self, kernel: Kernel, reference: Reference, job: Job) -> None:
         arrays = [*reference.inputs, *(expected.values for expected in reference.outputs)]
         weights = streamed_weights(kernel)
         rotates = [buffer in weights for buffer in kernel.inputs + kernel.outputs]
         own = sum(array.nbytes for array, is_weight in zip(arrays, rotates, strict=True) if is_weight)
-        copies = min(round(min(model_weight_bytes, _cold_bytes()) / own), _MOST_COPIES) if own else 1
+        copies = min(round(min(job.model_weight_bytes, _cold_bytes()) / own), _MOST_COPIES) if own else 1
         # One row of argument slots for each copy. The last slot is the scratch.
         self._slots = np.zeros((max(copies, 1), len(arrays) + 1), np.int64)
         places = [(0, n) for n in range(len(arrays)) if not rotates[n]]
@@ -52,6 +57,13 @@ class Stopwatch:
         for (row, n), offset in zip(places, offsets, strict=False):
             self._memory[offset : offset + arrays[n].nbytes] = arrays[n].reshape(-1).view(np.uint8)
             self._slots[row if rotates[n] else slice(None), n] = self._memory.ctypes.data + offset
+        tensors = [
+            (int(self._slots[0, n]), arrays[n].nbytes, n < len(kernel.inputs))
+            for n, buffer in enumerate(kernel.inputs + kernel.outputs)
+            if job.among_others and job.threads > 1 and not buffer.constant
+        ]
+        self._neighbours = neighbours.describe(tensors, job.threads)
+        self._neighbours_alone: float | None = None if self._neighbours[0] else 0.0
         self._scratch = np.empty(0, np.uint8)
         self._next_row = 0
         _repeater()
@@ -105,10 +117,18 @@ class Stopwatch:
         return calls
 
     def _sample(self, function: int, context: Context, calls: int) -> float:
+        """What the neighbours cost when no kernel comes between them is not the kernel's doing."""
+        if self._neighbours_alone is None:
+            self._neighbours_alone = min(self._repeat(0, context, 8) for _ in range(8))
+        seconds = self._repeat(function, context, calls)
+        return max(seconds - self._neighbours_alone, seconds / 4)
+
+    def _repeat(self, function: int, context: Context, calls: int) -> float:
         rows = len(self._slots)
         arguments = (
             function,
             ctypes.addressof(context),
+            self._neighbours.ctypes.data,
             self._slots.ctypes.data,
             self._slots.strides[0],
             rows,
@@ -131,16 +151,20 @@ def _cold_bytes() -> int:
 
 @functools.cache
 def _repeater() -> ctypes._CFunctionType:
-    """Native code that calls a kernel many times, each time with the next row of argument slots."""
+    """Native code that calls a kernel, or none, many times, each time with the next row of argument slots."""
     module = ModuleBuilder(host())
-    function = module.function("repeat", "i32", ["ptr"] * 3 + ["i64"] * 4)
-    kernel, context, slots, row_bytes, rows, first_row, calls = function.params
+    function = module.function("repeat", "i32", ["ptr"] * 4 + ["i64"] * 4)
+    kernel, context, tensors, slots, row_bytes, rows, first_row, calls = function.params
 
     def call(_: Value, carried: Values) -> Values:
         (row,) = carried
-        function.call(
-            "i32", kernel.text, context, function.offset(slots, function.binary("mul", row, row_bytes))
-        )
+
+        def run() -> None:
+            arguments = function.offset(slots, function.binary("mul", row, row_bytes))
+            function.call("i32", kernel.text, context, arguments)
+
+        neighbours.emit_visit(function, context, tensors)
+        function.branch(function.compare("icmp ne", kernel, Value("ptr", "null")), run)
         following = function.binary("add", row, i64(1))
         return [function.select(function.compare("icmp eq", following, rows), i64(0), following)]
 
@@ -148,4 +172,4 @@ def _repeater() -> ctypes._CFunctionType:
     function.line(f"ret {i32(0)}")
     library = Library([compile_object(str(module), host())], ["repeat"])
     keep_loaded(library)
-    return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 7)(library.address("repeat"))
+    return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 8)(library.address("repeat"))

@@ -29,10 +29,10 @@ class Loop:
     reduces: bool
     steps: tuple[tuple[int, int], ...]
     factor: int | None = None
+    made_from: tuple[Loop, ...] = ()
     kind: LoopKind = LoopKind.SERIAL
     split_into: tuple[Loop, ...] = ()
     fused_into: Loop | None = None
-    made_from: tuple[Loop, ...] = ()
 
     def __repr__(self) -> str:
         return f"loop {self.name} of {self.block}"

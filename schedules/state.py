@@ -37,10 +37,11 @@ class ScheduleState:
     @primitive
     def get_block(self, which: int | str) -> Block:
         """By name or by position. The trace holds the position, since workloads ignore names."""
-        names = [block.stage.name for block in self.blocks]
-        position = names.index(which) if which in names else which
-        if not isinstance(position, int) or not -len(names) <= position < len(names):
-            raise Refusal(repr(which), f"there is no such block among {', '.join(names)}")
+        position, count = which, len(self.blocks)
+        if isinstance(which, str):
+            position = next((n for n, block in enumerate(self.blocks) if block.stage.name == which), count)
+        if not isinstance(position, int) or not -count <= position < count:
+            raise Refusal(repr(which), f"there is no such block among {self.blocks}")
         return Recorded(self.blocks[position], (position,))  # type: ignore[return-value]
 
     @primitive
@@ -53,11 +54,11 @@ class ScheduleState:
         return next((block for block in self.blocks if buffer in block.stage.outputs), None)
 
     def consumers(self, block: Block) -> list[Block]:
-        outputs = block.stage.outputs
-        return [other for other in self.blocks if any(output in other.stage.reads for output in outputs)]
+        outputs = set(block.stage.outputs)
+        return [other for other in self.blocks if not outputs.isdisjoint(other.stage.reads)]
 
     def writes_output(self, block: Block) -> bool:
-        return any(output in self.kernel.outputs for output in block.stage.outputs)
+        return not set(block.stage.outputs).isdisjoint(self.kernel.outputs)
 
     def sites(self) -> set[Loop]:
         """The loops that hold more than the next loop."""
@@ -93,14 +94,15 @@ class ScheduleState:
         if loop.kind is not LoopKind.SERIAL:
             raise Refusal(loop, f"it is already {loop.kind}")
 
-    def _check_unreferenced(self, loop: Loop) -> None:
+    def _check_unreferenced(self, *loops: Loop) -> None:
         for block in self.blocks:
-            if block.site is loop:
-                raise Refusal(loop, f"{block} is computed at it")
-            if block.initialized_at is loop or (
-                block.prefetches and loop in [p.loop for p in block.prefetches]
-            ):
-                raise Refusal(loop, f"{block} is initialised or prefetches at it")
+            if block.site in loops:
+                raise Refusal(block.site, f"{block} is computed at it")
+            if block.initialized_at in loops:
+                raise Refusal(block.initialized_at, f"{block} is initialised at it")
+            for prefetch in block.prefetches:
+                if prefetch.loop in loops:
+                    raise Refusal(prefetch.loop, f"{block} prefetches at it")
 
     def _check_unplaced(self, block: Block) -> None:
         """For primitives that change what a block reads or writes, which placement depends on."""

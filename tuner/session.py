@@ -88,7 +88,10 @@ class Session:
         records = setup.database.best_by_kernel({task.key for task in tunable}, _EARLIER_HOLDERS)
         for task in tunable:
             if (task.key, task.sizes) not in self._tuners:
-                job = Job(task.kernel, task.sizes, setup.target, setup.threads, self._weight_bytes)
+                among_others = task.calls > 1 or any(other.key != task.key for other in tasks)
+                job = Job(
+                    task.kernel, task.sizes, setup.target, setup.threads, self._weight_bytes, among_others
+                )
                 own = [r for r in records[task.key] if r.target == target and r.workload.sizes == task.sizes]
                 tuner = TaskTuner(task, job, recorder, own, setup.rules, setup.cost_model, setup.seed)
                 self._tuners[task.key, task.sizes] = tuner

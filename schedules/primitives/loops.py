@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from tracetune.ir.loop.stmt import LoopKind
 from tracetune.schedules.records import Block, Loop, Prefetch
 from tracetune.schedules.state import ScheduleState
 from tracetune.schedules.trace import Refusal, primitive
 
+# Looking a member of an enum up is slow, and the search calls these primitives a great deal.
+_UNROLLED, _VECTORIZED = LoopKind.UNROLLED, LoopKind.VECTORIZED
 MAX_FACTOR = 1 << 40
 MAX_COPIES = 1024  # of a block's expression, by unrolling and by vectors wider than the target's
 
@@ -24,22 +27,18 @@ class LoopPrimitives(ScheduleState):
         position = self._open_position(loop)
         self._check_unmarked(loop)
         self._check_unreferenced(loop)
-        if len(factors) < 2 or None in factors[1:]:
+        given: Sequence[Any] = factors[factors[:1] == (None,) :]
+        if len(factors) < 2 or None in given:
             raise Refusal(loop, "it takes two factors or more, and only the first may be None")
-        given = [factor for factor in factors if factor is not None]
-        if min(given) < 1 or math.prod(given) > MAX_FACTOR:
+        if min(given) < 1 or (stride := math.prod(given)) > MAX_FACTOR:
             raise Refusal(loop, f"factors must be positive, with a product of at most {MAX_FACTOR}")
-        if factors[0] is not None and not (isinstance(n := loop.extent(), int) and n <= math.prod(given)):
+        if factors[0] is not None and not (isinstance(extent := loop.extent(), int) and extent <= stride):
             raise Refusal(loop, f"the factors {list(factors)} may not cover its extent {loop.extent()}")
         pieces = []
-        stride = 1
-        for n in range(len(factors) - 1, -1, -1):
+        for n, factor in enumerate(factors):
+            stride //= factor or 1
             steps = tuple([(axis, step * stride) for axis, step in loop.steps])
-            pieces.append(
-                Loop(loop.block, f"{loop.name}_{n}", loop.reduces, steps, factors[n], made_from=(loop,))
-            )
-            stride *= factors[n] or 1
-        pieces.reverse()
+            pieces.append(Loop(loop.block, f"{loop.name}_{n}", loop.reduces, steps, factor, (loop,)))
         loop.split_into = tuple(pieces)
         loop.block.loops[position : position + 1] = pieces
         return pieces
@@ -75,15 +74,18 @@ class LoopPrimitives(ScheduleState):
         ):
             raise Refusal(list(loops), "it takes different loops of one block")
         block = loops[0].block
-        positions = sorted(map(self._open_position, loops))
+        self._open_position(loops[0])
+        current = {loop: position for position, loop in enumerate(block.loops)}
+        positions = sorted([current[loop] if loop in current else self._position(loop) for loop in loops])
+        self._open_position(block.loops[positions[-1]])
         order = list(block.loops)
         for position, loop in zip(positions, loops, strict=True):
             order[position] = loop
         moved = [n for n in positions if order[n] is not block.loops[n]]
-        for loop in block.loops[moved[0] : moved[-1] + 1] if moved else ():
-            self._check_unreferenced(loop)
+        if moved:
+            self._check_unreferenced(*block.loops[moved[0] : moved[-1] + 1])
         for position, loop in enumerate(order):
-            if loop.kind is LoopKind.VECTORIZED:
+            if loop.kind is _VECTORIZED:
                 self._check_innermost(order[position:])
         if block.initialized_at and any(loop.reduces for loop in order[: order.index(block.initialized_at)]):
             raise Refusal(block, "a reduction loop would come outside its initialisation")
@@ -102,15 +104,15 @@ class LoopPrimitives(ScheduleState):
     def vectorize(self, loop: Loop) -> None:
         """Runs the iterations in the lanes of as many vectors as it takes, the last one masked."""
         self._check_vectorizable(loop)
-        loop.kind = LoopKind.VECTORIZED
+        loop.kind = _VECTORIZED
 
     @primitive
     def unroll(self, loop: Loop) -> None:
         """Innermost unrolled loops form a register tile with the vectorised loop."""
         self._open_position(loop)
         self._check_unmarked(loop)
-        self._check_copies(loop, LoopKind.UNROLLED)
-        loop.kind = LoopKind.UNROLLED
+        self._check_copies(loop, _UNROLLED)
+        loop.kind = _UNROLLED
 
     @primitive
     def decompose_reduction(self, block: Block, loop: Loop) -> None:
@@ -140,10 +142,10 @@ class LoopPrimitives(ScheduleState):
     def _check_vectorizable(self, loop: Loop) -> None:
         position = self._open_position(loop)
         self._check_unmarked(loop)
-        if any(other.kind is LoopKind.VECTORIZED for other in loop.block.loops):
+        if any(other.kind is _VECTORIZED for other in loop.block.loops):
             raise Refusal(loop, "the block already has a vectorised loop")
         self._check_innermost(loop.block.loops[position:])
-        self._check_copies(loop, LoopKind.VECTORIZED)
+        self._check_copies(loop, _VECTORIZED)
 
     def _check_innermost(self, loops: Sequence[Loop]) -> None:
         vector, *inner = loops
@@ -156,11 +158,12 @@ class LoopPrimitives(ScheduleState):
         copies = 1
         for other in loop.block.loops:
             other_kind = kind if other is loop else other.kind
-            if other_kind is LoopKind.UNROLLED or other_kind is LoopKind.VECTORIZED:
+            if other_kind is _UNROLLED or other_kind is _VECTORIZED:
                 extent = other.factor or other.extent()
                 if not isinstance(extent, int):
                     raise Refusal(loop, f"its extent {extent} is not a constant; split it first")
-                lanes = self.target.lanes(loop.block.stage.outputs[0].dtype)
-                copies *= max(1, extent if other_kind is LoopKind.UNROLLED else -(-extent // lanes))
+                if other_kind is _VECTORIZED:
+                    extent = -(-extent // self.target.lanes(loop.block.stage.outputs[0].dtype))
+                copies *= extent or 1
         if copies > MAX_COPIES:
             raise Refusal(loop, f"the code would hold {copies} copies of the block, over {MAX_COPIES}")

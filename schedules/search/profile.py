@@ -48,6 +48,13 @@ class Access:
             count *= size
         return count
 
+    def leading_share(self, cover: Sequence[float]) -> float:
+        """The part of its first proper dimension that it touches."""
+        for terms, extent in reversed(self._inside_out):
+            if extent > 1:
+                return min(1, (1 + sum([step * (cover[axis] - 1) for axis, step in terms])) / extent)
+        return 1
+
     def crowding(self, cover: Sequence[float]) -> float:
         """How much more of a cache they claim than their size, when far-apart rows fall into few of its sets."""
         run, stride = 1.0, 1

@@ -21,6 +21,8 @@ Rule = Callable[[Schedule], object]
 _BUILT_IN = "built_in"
 _DESCENT_ROUNDS = 3
 _CLEAR_GAIN = 0.995
+# The estimate compares schedules with different vector axes only roughly.
+_CLEAR_GAIN_OF_FORM = 0.75
 
 
 class Space:
@@ -51,7 +53,10 @@ class Space:
         def ask(name: str, options: Sequence[Any], default: Any) -> Any:
             if len(options) == 1:
                 return options[0]
-            return sch.sample_categorical(name, tuple(options), self._pick(point, name, options, default))
+            # Recorded directly: half of a trace's calls are these, and their decisions need no checking.
+            decision = self._pick(point, name, options, default)
+            sch.calls.append(("sample_categorical", (name, self.knobs[name], decision), decision))
+            return decision
 
         sch.checks_arguments = False
         rule = self._rules.get(ask("rule", (_BUILT_IN, *self._rules), _BUILT_IN))
@@ -93,7 +98,7 @@ class Space:
     def _pick(self, point: Mapping[str, int], name: str, options: Sequence[Any], default: Any = None) -> Any:
         known = self.knobs.get(name) or self.knobs.setdefault(name, tuple(options))
         wanted = known[point[name]] if name in point else default
-        return options[0] if wanted is None else nearest(options, wanted)
+        return wanted if wanted in options else options[0] if wanted is None else nearest(options, wanted)
 
     @functools.cached_property
     def _default(self) -> Point:
@@ -111,11 +116,12 @@ class Space:
         for _ in range(_DESCENT_ROUNDS):
             before = lowest
             for name, options in self.knobs.items():
+                gain = _CLEAR_GAIN_OF_FORM if name.endswith("form") else _CLEAR_GAIN
                 ends = (0, len(options) - 1)
                 around = range(current[name] - 2, current[name] + 3)
                 for index in sorted({*ends, *around}.intersection(range(len(options))) - {current[name]}):
                     seconds, schedule = cost(moved | {name: index})
-                    if name != "rule" and schedule is not None and seconds < lowest * _CLEAR_GAIN:
+                    if name != "rule" and schedule is not None and seconds < lowest * gain:
                         lowest, best, moved = seconds, schedule, moved | {name: index}
                 assert best is not None
                 current = self.point_of(best.trace.decisions) if lowest < before else current

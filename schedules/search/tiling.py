@@ -6,6 +6,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+from tracetune.ir.symbolic import at_most
 from tracetune.schedules.records import Loop
 from tracetune.schedules.schedule import Schedule
 from tracetune.schedules.search.groups import Group
@@ -61,6 +62,8 @@ def tile_group(sch: Schedule, group: Group, root: Member, main: Member, threads:
     tasks: list[Loop] = []
     tiles: list[tuple[int, Loop]] = []
     task_count = 1
+    weights = (read.buffer for read in group.facts[group.main].reads if read.buffer.constant)
+    streams = contracts and any(at_most(sch.target.l2_bytes // 4, w.size * w.dtype.bytes) for w in weights)
     for axis in axes:
         loop, extent, size, span = inner[axis], extents[axis], units[axis], 1
         assert loop is not None
@@ -76,6 +79,10 @@ def tile_group(sch: Schedule, group: Group, root: Member, main: Member, threads:
             usual = (
                 ALL if not (last and contracts) else 1 if enough else threads // math.gcd(task_count, threads)
             )
+            if streams and axis != vector and vector == axes[-1]:
+                usual = max(1, threads // task_count)  # each thread takes its rows through all the weights
+            elif streams and axis == vector:
+                usual = ALL
             span = -(-count // ask(f"tasks{axis}", _counts_below(extent), usual))
             task_count *= -(-count // span)
         factors = [factor for factor in (span, size) if factor > 1]
