@@ -138,7 +138,24 @@ def _dot_on_hvx(left: DType, right: DType) -> None:
     _dot("hvx", 32, left, right, "\n".join(lines), ["hvxv68"])
 
 
+def _dot_bfloat16() -> None:
+    """The instruction takes denormal operands and sums for 0."""
+
+    def dot(a: Buffer, b: Buffer) -> Buffer:
+        wide = DType.FLOAT32
+        return reduce("sum", (16,), (2,), lambda j, k: a[k].astype(wide) * b[j, k].astype(wide))
+
+    inputs = [Buffer("a", (2,), DType.BFLOAT16), Buffer("b", (16, 2), DType.BFLOAT16)]
+    sums, pairs = "<16 x float>", "<32 x bfloat>"
+    code = f"""
+        %x = bitcast <16 x i32> %a to {pairs}
+        %y = bitcast <16 x i32> %b to {pairs}
+        %sum = call {sums} @llvm.x86.avx512bf16.dpbf16ps.512({sums} %acc, {pairs} %x, {pairs} %y)"""
+    register_intrinsic("dot_bfloat16_avx512", define(dot, inputs), code, ["avx512bf16"])
+
+
 def _register_built_in() -> None:
+    _dot_bfloat16()
     for lanes in (4, 8, 16):
         _fma(lanes)
     signed, unsigned = DType.INT8, DType.UINT8

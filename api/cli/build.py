@@ -31,6 +31,9 @@ def build(
     target: options.Targets = None,
     shape: options.Shapes = None,
     threads: options.Threads = None,
+    precision: options.Precision = None,
+    tolerance: options.Tolerance = None,
+    inputs: options.Samples = None,
     mode: Annotated[
         Literal["compiled", "bytecode"], Option(help="Native code between the kernels, or an interpreter.")
     ] = "compiled",
@@ -43,7 +46,7 @@ def build(
 ) -> None:
     """Compile a model into one file, with the best records."""
     shapes = options.parse_shapes(shape)
-    check_artifact(artifact, model, db)
+    check_artifact(artifact, model, db, inputs)
     with tt.dumping(dump) if dump else nullcontext():
         reports, fields = build_file(
             model,
@@ -54,6 +57,9 @@ def build(
             threads=threads,
             mode=mode,
             strict=strict,
+            precision=precision,
+            tolerance=tolerance,
+            inputs=inputs,
         )
     if as_json:
         output.print_json(fields)
@@ -61,8 +67,8 @@ def build(
         print_built(reports, fields)
 
 
-def check_artifact(artifact: Path, model: Path, db: str | None) -> None:
-    options.check_output(artifact, model, options.database_file(db))
+def check_artifact(artifact: Path, model: Path, db: str | None, samples: Path | None) -> None:
+    options.check_output(artifact, model, samples, options.database_file(db))
     if artifact.suffix in _FOR_C:
         options.check_output(artifact.with_suffix(".h"), model, options.database_file(db))
         find_tool("ld.lld")
@@ -81,6 +87,7 @@ def build_file(
     reports = {each.target.name: tt.report_of(built, each.target) for each in built.builds}
     return reports, report_fields(tt.report_of(built)) | {
         "targets": {name: report_fields(report) for name, report in reports.items()},
+        "precision": built.metadata.get("precision"),
         "output": str(artifact),
         "seconds": time.monotonic() - start,
     }

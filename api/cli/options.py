@@ -40,6 +40,14 @@ Shapes = Annotated[
     ),
 ]
 Threads = Annotated[int | None, Option(metavar="N", help="Default: the cores that this process may use.")]
+Precision = Annotated[str | None, Option(metavar="P", help="Run a float32 model's products in int8 or bf16.")]
+Tolerance = Annotated[
+    float | None,
+    Option(metavar="E", help="Lower the precision layer by layer, while outputs stay within E of float32."),
+]
+Samples = Annotated[
+    Path | None, Option("--inputs", metavar="SAMPLES.npz", help="The inputs on which the error is measured.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout, and nothing else.")]
 
 

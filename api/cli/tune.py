@@ -38,6 +38,9 @@ def tune(
     trials: Annotated[int | None, Option(metavar="N", help="Stop after this many candidates.")] = None,
     seed: Annotated[int, Option(metavar="N", help="Seeds the search.")] = 0,
     threads: options.Threads = None,
+    precision: options.Precision = None,
+    tolerance: options.Tolerance = None,
+    inputs: options.Samples = None,
     knobs: Annotated[bool, Option("--knobs", help="Also tune graph-level choices, such as fusion.")] = False,
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Measure on the workers of this Dask scheduler.")
@@ -51,7 +54,8 @@ def tune(
     """Search for fast kernels, and record every trial."""
     shapes = options.parse_shapes(shape)
     if artifact:
-        check_artifact(artifact, model, db)
+        check_artifact(artifact, model, db, inputs)
+    lowering = {"precision": precision, "tolerance": tolerance, "inputs": inputs}
     with nullcontext() if cluster is None else _join(cluster, target, threads) as runner:
         threads = runner.threads if runner else threads
         result, peak = tune_with_progress(
@@ -67,6 +71,7 @@ def tune(
             runner=runner,
             remote=remote,
             started=context.obj,
+            **lowering,
         )
     fields: dict[str, Any] = asdict(result) | {
         "cost": result.cost,
@@ -78,12 +83,12 @@ def tune(
         print_summary(result, peak)
     if artifact and not interrupted:
         reports, fields["build"] = build_file(
-            model, artifact, db, target=target, shapes=result.shapes, threads=threads
+            model, artifact, db, target=target, shapes=result.shapes, threads=threads, **lowering
         )
         if not as_json:
             print_built(reports, fields["build"])
     elif not as_json:
-        command = _build_command(model, db and result.database, target, threads, result)
+        command = _build_command(model, db and result.database, target, result, threads=threads, **lowering)
         output.say("The same command resumes." if interrupted else f"Next: {command}")
     if as_json:
         output.print_json(fields)
@@ -133,11 +138,9 @@ def print_summary(result: TuningResult, peak: float | None) -> None:
         )
 
 
-def _build_command(
-    model: Path, db: str | None, target: str, threads: int | None, result: TuningResult
-) -> str:
+def _build_command(model: Path, db: str | None, target: str, result: TuningResult, **settings: object) -> str:
     words = ["tracetune", "build", str(model), *(["--db", db] if db else [])]
     words += [] if target == "native" else ["--target", target]
     words += [word for shape in output.shapes(result.shapes) for word in ("--shape", shape)]
-    words += [] if threads is None else ["--threads", str(threads)]
+    words += [word for name, x in settings.items() if x is not None for word in (f"--{name}", str(x))]
     return shlex.join([*words, "-o", f"{model.stem}.tt"])
