@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tracetune.base.errors import Error, UsageError
@@ -55,7 +55,7 @@ class Connection:
         """Ahead of the worker's queue. Raises what `question` raised there, or what kept it from running."""
         return self._client.run(question, workers=[worker], callback_timeout=ANSWER_SECONDS)[worker]
 
-    def tell(self, workers: Sequence[str], function: Callable[[str], None], argument: str) -> None:
+    def tell(self, workers: list[str], function: Callable[[str], None], argument: str) -> None:
         """Without minding those who do not hear it."""
         with contextlib.suppress(ClusterError), self._scheduler():
             self._client.run(
