@@ -85,9 +85,10 @@ def _weights_object(artifact: Artifact) -> bytes:
     if artifact.weights.size > _MOST_WEIGHT_BYTES:
         raise UsageError(f"an object file holds {_MOST_WEIGHT_BYTES} bytes of weights at most")
     data = (bytes(SLACK) + artifact.weights.data + bytes(2 * SLACK)).ljust(_LEAST_WEIGHT_BYTES, b"\0")
-    source = f"""
-        target triple = "{artifact.target.triple}"
-        @{WEIGHTS} = constant [{len(data)} x i8] zeroinitializer, section ".rodata.weights", align {ALIGNMENT}"""
+    source = (
+        f'target triple = "{artifact.target.triple}"\n'
+        f'@{WEIGHTS} = constant [{len(data)} x i8] zeroinitializer, section ".rodata", align {ALIGNMENT}'
+    )
     elf = Elf(compile_object(source, artifact.target))
     elf.fill_largest_section(memoryview(data))
     return bytes(elf.contents)

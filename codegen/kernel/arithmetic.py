@@ -145,6 +145,8 @@ def _float(fn: FunctionBuilder, op: str, values: Sequence[Value]) -> Value:
             picked = fn.select(
                 fn.compare("fcmp olt" if op == "min" else "fcmp ogt", kept, other), kept, other
             )
+            if fn.module.target.is_hexagon:  # There LLVM makes it an instruction that drops every NaN.
+                picked = fn.select(fn.compare("fcmp uno", other, other), other, picked)
             return picked if _is_number(kept) else fn.select(fn.compare("fcmp uno", kept, kept), kept, picked)
         case "mod":
             rest, zero = _library(fn, "fmod", values), Value(first.type, "zeroinitializer")

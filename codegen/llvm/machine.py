@@ -49,7 +49,7 @@ def _initialize() -> None:
     # This pass, which regroups unaligned HVX accesses, aborts on valid code.
     binding.set_option("tracetune", "-hexagon-vector-combine=false")
     # A packet that stores a word and loads it back gets the old value under QEMU 7.2.
-    binding.set_option("tracetune", "-slot1-store-load=false")
+    binding.set_option("tracetune", "-slot1-store-slot0-load=false")
 
 
 def _baseline(target: Target) -> str:

@@ -193,10 +193,9 @@ class _Model:
         loads = [self._load_cost(block, access, vector, rows_axis) for access in facts.reads]
         store = self._load_cost(block, facts.write, vector, None)[1] or 1
         operations = facts.operations * (5 if block.intrinsic and len(block.intrinsic.code) > 4 else 1)
-        target, scalars = self.schedule.target, [1.0] * len(loads)
+        target = self.schedule.target
         if target.is_hexagon:
             operations *= hexagon.operation_price(block, facts, target)
-            scalars = [hexagon.scalar_price(access, facts, rows_axis, rows) for access in facts.reads]
         # Where a window slides along the rows, its unrolled steps share loads, which then stay in registers.
         sliding = unroll > 1 and any(
             len(terms) > 1 and {rows_axis, unrolled_axis} <= dict(terms).keys()
@@ -206,9 +205,8 @@ class _Model:
 
         def tile_cycles(rows: float, vectors: float) -> float:
             results = rows * vectors
-            prices = zip(loads, scalars, strict=True)
             fetching = (
-                sum([(rows if by_row else 1) * (vectors * v or s) for (by_row, v), s in prices]) / _PORTS
+                sum([(rows if by_row else 1) * (vectors * price or 1) for by_row, price in loads]) / _PORTS
             )
             step = max(operations * results / _PORTS, fetching, _LATENCY * facts.reduces) + 0.15 * fetching
             live = results + (rows + vectors if sliding else min(rows, vectors) + 1)

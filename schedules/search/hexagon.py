@@ -7,8 +7,8 @@ from tracetune.base.target import Target
 from tracetune.schedules.records import Block
 from tracetune.schedules.search.profile import Access, Profile
 
-# Taking a vector of float multipliers apart for fixed-point arithmetic, and a division for an address.
-_MULTIPLIERS, _BLOCKED_ADDRESS = 20, 5
+# Taking a vector of float multipliers apart for fixed-point arithmetic.
+_MULTIPLIERS = 20
 
 
 def operation_price(block: Block, facts: Profile, target: Target) -> float:
@@ -30,7 +30,7 @@ def vector_price(access: Access, facts: Profile, target: Target) -> float:
     return _MULTIPLIERS if target.is_scalar(access.buffer.dtype) else 1
 
 
-def scalar_price(access: Access, facts: Profile, rows_axis: int | None, rows: float) -> float:
-    """In loads, for one row's element. Rows that straddle the blocks of a packed weight are dear."""
-    is_blocked = sum(rows_axis in dict(terms) for terms in access.dims) > 1
-    return _BLOCKED_ADDRESS if is_blocked and facts.lanes % rows else 1
+def rows_within_blocks(facts: Profile, rows_axis: int, rows: int) -> int:
+    """Rows that straddle the blocks of a packed weight would each need a division for their address."""
+    is_blocked = any(sum(rows_axis in dict(terms) for terms in access.dims) > 1 for access in facts.reads)
+    return 1 << rows.bit_length() - 1 if is_blocked else rows

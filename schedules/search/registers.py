@@ -13,6 +13,7 @@ from tracetune.schedules.intrinsics import Intrinsic, intrinsics_for
 from tracetune.schedules.primitives.tensorize import match_operands
 from tracetune.schedules.records import Block, Loop
 from tracetune.schedules.schedule import Schedule
+from tracetune.schedules.search.hexagon import rows_within_blocks
 from tracetune.schedules.search.profile import Access, Profile, profile
 
 # Asks for a decision: (name, options, default).
@@ -92,6 +93,10 @@ def _is_gather(access: Access, form: Form) -> bool:
     return access.strides[form.vector] not in (0, 1, 2, contiguous)
 
 
+def _is_grouped(access: Access, axis: int) -> bool:
+    return access.buffer.constant and access.strides[axis] == 1 and access.buffer.shape[-1] == 4
+
+
 def _form(stage: Stage, facts: Profile, vector: int, target: Target) -> Form:
     others = [axis for axis in reversed(range(facts.spatial)) if axis != vector and facts.extents[axis] > 1]
     streamed = [access for access in facts.reads if access.strides[vector] != 0]
@@ -104,7 +109,10 @@ def _form(stage: Stage, facts: Profile, vector: int, target: Target) -> Form:
     packable = [a for a in streamed if vector in a.bare and any(a.strides[axis] == 0 for axis in others)]
     strided = [access for access in packable if access.strides[vector] != 1]
     longest = max(
-        range(facts.spatial, len(facts.extents)), key=lambda axis: facts.extents[axis], default=None
+        range(facts.spatial, len(facts.extents)),
+        # A packed weight has settled which terms go together.
+        key=lambda axis: (any(_is_grouped(access, axis) for access in streamed), facts.extents[axis]),
+        default=None,
     )
     reason = f"{target.name} has no intrinsic for {stage.outputs[0].dtype}"
     for intrinsic in intrinsics_for(target):
@@ -166,6 +174,8 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
         if form.rows:
             tile.rows_axis = form.rows[min(which, len(form.rows) - 1)]
             tile.rows = min(rows, fitting, facts.extents[tile.rows_axis])
+            if target.is_hexagon:
+                tile.rows = rows_within_blocks(facts, tile.rows_axis, tile.rows)
     if terms := facts.extents[facts.spatial :]:
         window = terms[-1] if terms[-1] <= 7 else 1
         tile.unroll = ask(

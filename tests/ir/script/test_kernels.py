@@ -300,9 +300,13 @@ def test_accesses_that_are_proved_in_range_cost_nothing():
         ("for i in range(n):\n    y[i] = x[at[0]]", [2**40]),
         ("for i in range(n):\n    y[i] = float32(at[i])", [0]),
         ("for i in range(n):\n    y[i] = float32(at[i % m])", []),
+        ("for i in range(n):\n    y[i] = x[(i + n * m) // m]", [0, 0]),
+        ("for i in range(n):\n    y[i] = float32(at[i // (n * m)])", []),
         ("for i in range(n + 1):\n    y[i] = 0", [0]),
         ("for i in range(n):\n    y[i] = 0\ny[at[0]] = 1", [2**40]),
         ("for i in range(at[0]):\n    y[i] = 0", [4]),
+        ("j = 0\nwhile x[j] >= 0:\n    j += 1\nfor i in range(n):\n    y[i] = j", [0]),
+        ("j = 0\nwhile x[j] >= 0:\n    j += 1\nfor i in range(n):\n    y[i] = j", [0]),
     ],
 )
 def test_other_accesses_are_checked_at_run_time(body, at):

@@ -1,0 +1,98 @@
+"""What runs on HVX is exact, and is not quietly left to the scalar unit."""
+
+import numpy as np
+import pytest
+from emulated import emulated
+from onnx_graphs import Fixed, integers, node_model, runtime_results
+
+import tracetune as tt
+from tracetune.base.dtypes import DType
+from tracetune.ir.loop.define import compute, define
+from tracetune.ir.loop.evaluate import evaluate
+from tracetune.ir.loop.expr import Buffer, apply
+
+HEXAGON = "hexagon-v73"
+SIZE = 128 * 40 + 7
+
+
+def check_elementwise(function, *arrays):
+    """Returns the packets for each element."""
+    inputs = [Buffer(f"x{n}", array.shape, DType.of(array.dtype)) for n, array in enumerate(arrays)]
+    kernel = define(lambda *x: compute((SIZE,), lambda i: function(*(b[(i,) * b.rank] for b in x))), inputs)
+    schedule = tt.Schedule(kernel, HEXAGON)
+    schedule.vectorize(schedule.split(schedule.get_loops(schedule.get_block(0))[0], [None, 128])[1])
+    call = emulated(schedule)
+    np.testing.assert_array_equal(call(arrays)[0], evaluate(kernel, arrays, ())[0])
+    return call.cost / SIZE
+
+
+def quantize(real, zero):
+    return (apply("round", real) + zero.astype("float32")).astype(zero.dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("per_lane", [False, True])
+def test_requantisation_rounds_as_float32_does(dtype, per_lane):
+    rng = np.random.default_rng(0)
+    totals = (rng.choice([-1, 1], SIZE) * 2 ** rng.uniform(0, 24, SIZE)).astype(np.int32)
+    # Products within a few last places of a tie, and some far out of range.
+    ties = ((rng.integers(-140, 140, SIZE) + 0.5) / totals).astype(np.float32)
+    factors = (ties.view(np.int32) + rng.integers(-2, 3, SIZE, np.int32)).view(np.float32)
+    factors[::9] = rng.choice([0, 1e-40, 1e-12, 0.5, -3, 700, 1e20], len(factors[::9]))
+    packets = check_elementwise(
+        lambda total, factor, zero: quantize(total.astype("float32") * factor, zero),
+        totals,
+        factors if per_lane else np.array(2.0**-9, np.float32),
+        integers(rng, dtype, SIZE),
+    )
+    assert packets < 1
+
+
+def test_a_quantised_sum_with_a_relu():
+    def add(a, b, scale, zero):
+        left, right = ((x.astype("int32") - 100).astype("float32") for x in (a, b))
+        return quantize(apply("max", left * 0.375 + right * 1.25, 0.0) / scale, zero)
+
+    rng = np.random.default_rng(0)
+    operands = integers(rng, np.uint8, SIZE), integers(rng, np.uint8, SIZE)
+    assert check_elementwise(add, *operands, np.array(0.5, np.float32), np.array(3, np.uint8)) < 1
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16, np.uint16, np.int32, np.uint32])
+def test_integer_arithmetic_wraps_at_its_width(dtype):
+    def mixed(a, b):
+        shifted = apply("shr", a * b, b & 7) ^ apply("shl", -a, b & 63)
+        return apply("select", a < b, apply("abs", a - b), apply("max", shifted, ~b))
+
+    rng = np.random.default_rng(0)
+    assert check_elementwise(mixed, integers(rng, dtype, SIZE), integers(rng, dtype, SIZE)) < 1
+
+
+@pytest.mark.parametrize("left", [np.uint8, np.int8])
+@pytest.mark.parametrize("right", [np.uint8, np.int8])
+@pytest.mark.parametrize("is_weight", [False, True])
+def test_products_of_odd_sizes(left, right, is_weight):
+    rng = np.random.default_rng(0)
+    a, b = integers(rng, left, 37, 67), integers(rng, right, 67, 95)
+    source, feeds = node_model("MatMulInteger", [a, Fixed(b) if is_weight else b])
+    model = tt.build(source, target=HEXAGON)
+    np.testing.assert_array_equal(model(**feeds), a.astype(np.int32) @ b)
+    assert model.cost(**feeds) < a.size * 95 / 8
+
+
+@pytest.mark.parametrize("groups", [1, 32])
+def test_convolutions(groups):
+    rng = np.random.default_rng(0)
+    x, w = integers(rng, np.uint8, 1, 32, 9, 30), integers(rng, np.int8, 32, 32 // groups, 3, 3)
+    source, feeds = node_model("ConvInteger", [x, Fixed(w)], pads=[1] * 4, group=groups)
+    model = tt.build(source, target=HEXAGON)
+    np.testing.assert_array_equal(model(**feeds), runtime_results(source, feeds)[0])
+    assert model.cost(**feeds) < 9 * 30 * w.size / 2
+
+
+def test_max_pooling():
+    x = integers(np.random.default_rng(0), np.uint8, 1, 8, 12, 130)
+    source, feeds = node_model("MaxPool", [x], kernel_shape=[3, 3], pads=[1] * 4)
+    model = tt.build(source, target=HEXAGON)
+    np.testing.assert_array_equal(model(**feeds), runtime_results(source, feeds)[0])
+    assert model.cost(**feeds) < x.size

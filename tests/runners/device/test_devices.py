@@ -1,0 +1,104 @@
+"""Tuning and running through a command prefix. `env` stands for a board, and is this machine."""
+
+import shlex
+
+import numpy as np
+import onnx
+import pytest
+from commands import is_refused, small_model, succeeds
+
+import tracetune as tt
+from tracetune.runners.device import runner
+
+HEXAGON = "hexagon-v73"
+SHAPES = {"rows": 8}
+X, W = (np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32) for shape in ((5, 48), (48, 40)))
+
+
+def test_one_database_serves_several_targets(tmp_path):
+    model, db, artifact = tmp_path / "small.onnx", tmp_path / "runs.db", tmp_path / "small.tt"
+    onnx.save(small_model(), model)
+    np.savez(tmp_path / "in.npz", x=X, w=W)
+    units = {"native": "seconds", HEXAGON: "packets", "cortex-a710": "estimated cycles"}
+    for target, unit in units.items():
+        common = model, "--db", db, "--target", target, "--shape", "rows=8", "--json"
+        if db.exists():
+            assert succeeds("build", *common, "-o", artifact)["from_database"] == 0
+        tuned = succeeds("tune", *common, "--trials", 4)
+        assert (tuned["trials"], tuned["failed"], tuned["unit"]) == (4, 0, unit)
+        assert succeeds("build", *common, "-o", artifact)["from_database"] == 1
+        succeeds("run", artifact, "--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz")
+        np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["y"], np.maximum(X @ W, 0))
+        if target == HEXAGON:
+            bench = succeeds("bench", artifact, "--profile", "--json")
+            assert bench["unit"] == "packets" and 0 < bench["profile"][0]["cost"] < bench["cost"]
+            assert bench["cost"] == succeeds("bench", artifact, "--json")["cost"]
+    assert {row["unit"] for row in succeeds("db", "best", "--db", db, "--json")} == set(units.values())
+
+
+def test_a_board_records_seconds_and_runs_threads(tmp_path):
+    result = tt.tune(small_model(), tmp_path / "runs.db", shapes=SHAPES, trials=4, threads=3, remote="env")
+    assert (result.unit, result.failed) == ("seconds", 0)
+    tt.build(small_model(), tmp_path / "runs.db", threads=3).save(tmp_path / "small.tt")
+    model = tt.load(tmp_path / "small.tt", 3, remote="env")
+    np.testing.assert_array_equal(model(X, W), np.maximum(X @ W, 0))
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_board_that_disappears(tmp_path, monkeypatch, returns):
+    monkeypatch.setattr(runner, "RECONNECT_PAUSES", (0, 0))
+    (plug := tmp_path / "plug").touch()
+    prefix = shlex.join(["sh", "-c", 'test -e "$0" && exec "$@"', str(plug)])
+
+    def unplug(progress):
+        if progress.trials:
+            device._bench.agent.close()
+            if not returns:
+                plug.unlink(missing_ok=True)
+
+    def tune():
+        return tt.tune(
+            small_model(), tmp_path / "runs.db", shapes=SHAPES, trials=20, runner=device, progress=unplug
+        )
+
+    with tt.DeviceRunner("native", prefix) as device:
+        if returns:
+            result = tune()
+            assert (result.trials, result.failed) == (20, 0)
+        else:
+            with pytest.raises(tt.DeviceError, match="gone"):
+                tune()
+    with tt.Database(tmp_path / "runs.db") as database:
+        assert database.best()
+
+
+def test_what_is_missing_is_named(tmp_path, monkeypatch):
+    onnx.save(small_model(), model := tmp_path / "small.onnx")
+    tune = "tune", model, "--db", tmp_path / "runs.db", "--shape", "rows=8"
+    assert "through false" in is_refused(*tune, "--remote", "false")
+    assert "one thread" in is_refused(*tune, "--target", HEXAGON, "--threads", 2)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "apt-get install" in is_refused(*tune, "--target", HEXAGON)
+    assert "apt-get install lld" in is_refused("build", model, "-o", tmp_path / "small.o")
+
+
+@pytest.mark.parametrize("target", [HEXAGON, "aarch64"])
+@pytest.mark.parametrize("mode", ["compiled", "bytecode"])
+def test_shapes_branches_checks_and_scalars(target, mode):
+    script = """
+def main(x: float32[n], y: float32[n], scale: float32[()], c: bool):
+    if c:
+        z = concat(x + y, x, axis=0)
+    else:
+        z = x * scale
+    return z, scale + scale, shape(n * 2)
+"""
+    model, x, scale = tt.build(tt.parse(script), target=target, mode=mode), X[0], np.array(3, np.float32)
+    for size in (0, 1, 37):
+        part = x[:size]
+        joined, doubled, shape = model(part, part, scale, True)
+        np.testing.assert_array_equal(joined, np.concatenate([part * 2, part]))
+        assert (doubled.shape, doubled, shape) == ((), 6, (size * 2,))
+        with pytest.raises(tt.InputError, match="expected"):
+            model(part, x, scale, True)
+        np.testing.assert_array_equal(model(part, part, scale, False)[0], part * 3)
