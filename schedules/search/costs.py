@@ -228,8 +228,8 @@ class _Model:
                 for depth, level in enumerate(outer):
                     footprints[depth] += sizes[depth][number] * (access.crowding(level.cover) - 1)
         return BlockCost(
-            facts, outer, footprints, rows, math.ceil(width / lanes), unroll, steps, across, bool(block.prefetches),
-            tasks, speedup, tile * tiles + overhead,
+            facts, outer, footprints, rows, math.ceil(width / lanes), unroll, steps, across,
+            bool(block.prefetches), tasks, speedup, tile * tiles + overhead,
             self._traffic(accesses, outer, sizes, footprints, target.l1_bytes),
             self._traffic(accesses, outer, sizes, footprints, target.l2_bytes),
             *self._exchange(block, outer),

@@ -84,7 +84,7 @@ def _needs_grouping(access: Access, form: Form) -> bool:
 def _store_operand(
     sch: Schedule, member: Member, access: Access, group: list[Member], level: int, packs: bool, grows: bool
 ) -> None:
-    """Lays out a copy of the operand, or the operand itself if an elementwise block makes it for this alone."""
+    """Lays out a copy of the operand, or the operand itself if a plain block makes it just for this."""
     assert member.tile is not None
     form, width = member.tile.form, member.tile.width
     loads = member.stage.loads
