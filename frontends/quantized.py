@@ -47,4 +47,4 @@ def per_row(parameter: Tensor) -> Tensor:
 
 
 def _atoms(writer: Writer, *tensors: Tensor | None) -> list[Value | None]:
-    return [tensor and writer.atom(tensor) for tensor in tensors]
+    return [writer.atom(tensor) if tensor else None for tensor in tensors]

@@ -26,7 +26,7 @@ AxisNames: TypeAlias = dict[int, dict[int, str]]
 def keeping_sizes_symbolic() -> Iterator[None]:
     """PyTorch would otherwise fix an example's size of 1, and the length of a recurrent layer's input."""
     with (
-        _config.patch(backed_size_oblivious=True),
+        _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         register_lstm_while_loop_decomposition(),
         register_gru_while_loop_decomposition(),
     ):

@@ -118,7 +118,7 @@ def _paths(spec: pytree.TreeSpec) -> Iterator[tuple[str | int, ...]]:
     if spec.is_leaf():
         yield ()
         return
-    keys = getattr(spec.context, "_fields", spec.context)
+    keys = getattr(spec.context, "_fields", spec.context) or ()
     is_keyed = isinstance(keys, (list, tuple)) and len(keys) == spec.num_children
     for position, child in enumerate(spec.children()):
         key = keys[position] if is_keyed and isinstance(keys[position], str) else position

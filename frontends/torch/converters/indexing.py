@@ -17,7 +17,6 @@ from tracetune.ir.symbolic import Dim
 
 _MASKS = (DType.BOOL, DType.UINT8)
 _REDUCTIONS = {
-    None: "none",
     **dict.fromkeys(["add", "sum", "mean"], "add"),
     **dict.fromkeys(["multiply", "prod"], "mul"),
     "amin": "min",
@@ -132,7 +131,7 @@ def _scatter(
     include_self: bool = True,
 ) -> Tensor:
     axis, base, indices = axis_of(x, dim), at_least_1d(x), at_least_1d(_unsigned(indices))
-    reduction = "add" if node.name == "scatter_add" else _REDUCTIONS[reduce]
+    reduction = "add" if node.name == "scatter_add" else _REDUCTIONS[reduce] if reduce else "none"
     updates = at_least_1d(source) if isinstance(source, Tensor) else node.full(source, indices.shape)
     for n, size in enumerate(indices.shape):
         updates = updates.slice(n, 0, size)
