@@ -57,7 +57,7 @@ def agent_executable(target: Target, counts_packets: bool) -> bytes:
 def _define_transfer(module: ModuleBuilder, call: str, descriptor: int) -> None:
     """Moves all of the bytes, or ends the process."""
     fn = module.function(f"{call}_all", "void", ["ptr", module.target.word], exported=False)
-    cursor, end = fn.alloca(8), fn.offset(*fn.params)
+    cursor, end = fn.alloca(8), fn.offset(fn.params[0], fn.params[1])
     fn.store(fn.params[0], cursor)
     fn.jump("more")
     fn.start("more")

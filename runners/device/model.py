@@ -29,7 +29,7 @@ from tracetune.runtime.registry import call_registered
 from tracetune.runtime.values import NUMPY_CODES, Kind
 
 # No emulator gets through 2 ** 32 packets, where the counter wraps, in less.
-_WRAP_SECONDS = 3.0
+_WRAP_SECONDS = 10.0
 
 
 @dataclass(frozen=True)

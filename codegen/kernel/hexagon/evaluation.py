@@ -101,7 +101,8 @@ class ByteEvaluation(Evaluation):
             case Apply("lt" | "le" as op, (Index(left) | Const(left), Index(right) | Const(right))) if (
                 self.varies(node, point)
             ):
-                return self._is_negative(point.place(cast("Dim", left - right)) - (op == "le"), point)
+                difference = cast("Dim", left) - cast("Dim", right)
+                return self._is_negative(point.place(difference) - int(op == "le"), point)
             case Index() | Check() if self.varies(node, point):
                 raise Unsupported
             case Check():
