@@ -12,7 +12,7 @@ import numpy as np
 from tracetune.base.errors import IRError
 from tracetune.ir.graph.infer import result_type
 from tracetune.ir.graph.nodes import KernelCall, OpCall, Value
-from tracetune.ir.graph.types import TensorType, Type
+from tracetune.ir.graph.types import ObjectType, ScalarType, TensorType, Type
 from tracetune.ir.graph.unknowns import infer_by_example
 from tracetune.ir.loop.define import define
 from tracetune.ir.loop.expr import Buffer
@@ -55,6 +55,9 @@ def operator(definition: Definition) -> Operator:
     def kernel_for(types: tuple[Type, ...], attrs: Attributes) -> Kernel:
         inputs = []
         for position, type in enumerate(types):
+            if not isinstance(type, (TensorType, ObjectType)):
+                kind = "a scalar; use rank 0, as in float32[()]" if isinstance(type, ScalarType) else type
+                raise IRError(f"operand {position} must be a tensor, not {kind}")
             if not isinstance(type, TensorType) or type.shape is None or type.dtype is None:
                 raise IRError(
                     f"operand {position} must be a tensor of known rank and dtype, not {type}; "

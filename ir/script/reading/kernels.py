@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
+from tracetune.base.dtypes import DType
 from tracetune.ir import symbolic
 from tracetune.ir.graph import relations
 from tracetune.ir.graph.types import TensorType
@@ -29,18 +30,26 @@ from tracetune.ir.symbolic import Axis, Symbol
 def read_kernel(node: ast.FunctionDef, numbers: Mapping[str, float]) -> Kernel:
     """`numbers` are those that the script has named."""
     marks = source.decorators(node, "kernel", "attrs")
-    reader = _KernelReader(node, numbers)
+    dtypes: dict[ast.AST, DType] = {}
+    reader = _KernelReader(node, numbers, dtypes)
     options = reader.scope.attributes(marks["kernel"])
     unchecked = options.pop("unchecked", False)
     if options or not isinstance(unchecked, bool):
         fail(marks["kernel"], "expected @kernel or @kernel(unchecked=True)")
-    kernel = reader.read(reader.scope.attributes(marks.get("attrs")))
+    attrs, kernel = reader.scope.attributes(marks.get("attrs")), None
+    while kernel is None:
+        try:
+            kernel = reader.read(attrs)
+        except Retype:
+            reader = _KernelReader(node, numbers, dtypes)
     with at(node):
         return kernel if unchecked else with_bounds_checks(kernel)
 
 
 class _KernelReader:
-    def __init__(self, node: ast.FunctionDef, numbers: Mapping[str, float]) -> None:
+    def __init__(
+        self, node: ast.FunctionDef, numbers: Mapping[str, float], dtypes: dict[ast.AST, DType]
+    ) -> None:
         self.node = node
         self.scope = Scope()
         self.scope.names.update(numbers)
@@ -50,6 +59,7 @@ class _KernelReader:
         self.body = [statement for statement in node.body if not is_filler(statement)]
         self.writes = Writes(self.body)
         self.statements = StatementReader(self.scope, Frame(self.writes), self.inputs, self.symbols)
+        self.statements.dtypes = dtypes
         self.values = self.statements.expressions
         self.reducers: dict[str, Reducer] = {}
         self.requirements: list[Requirement] = []
@@ -127,6 +137,8 @@ class _KernelReader:
             try:
                 return self.attempt(run)
             except Retype as retype:
+                if retype.origin in self.statements.dtypes:
+                    raise  # An earlier run made the variable, so the whole kernel is read again.
                 self.statements.dtypes[retype.origin] = retype.dtype
                 if before is not None:
                     self.scope.names.maps[0] = dict(before)

@@ -171,6 +171,8 @@ class StatementReader:
         variable = Buffer(name, (), self.dtypes.get(node) or expr.as_expr(value).dtype)
         if isinstance(value, (int, float)) and not isinstance(value, bool) and node not in self.dtypes:
             self.expressions.guessed[variable] = node
+        elif isinstance(value, Load) and value.buffer in self.expressions.guessed:
+            self.expressions.guessed[variable] = self.expressions.guessed[value.buffer]
         frame.items.append(variable)
         self.depth += 1
         return variable

@@ -13,6 +13,7 @@ LOOP = K + "    for i in range(n):\n"
 # The error must point at the place of the ^, which is no part of the script.
 MISTAKES = [
     (F + "    return x +^", "invalid syntax"),
+    ("def main(x: float32[n], a: float32):\n    return ^x * a", "not a scalar"),
     (F + "    return ^xx", "unknown name xx"),
     (F + "    return ^rleu(x)", "did you mean relu"),
     (F + "    return exp(^x @ x @ const([1.0]))", "matmul"),
@@ -45,6 +46,7 @@ MISTAKES = [
     (LOOP + "        ^x[i] = 0", "x is an input"),
     (LOOP + "        y[i] = ^x[i, i]", "has 1 dimensions"),
     (LOOP + "        y[i] = x[^x[i]]", "an index must be an integer"),
+    (K + "    j = 0\n    while x[^j] > 0:\n        j += 1\n    y[0] = j", "must be an integer"),
     (LOOP + "        y[i] = ^x[i] + float64(x[i])", "operands of one type"),
     (LOOP + "        y[i] = ^int64(i) / 2", "/ is for floats"),
     (LOOP + "        ^i = 0", "cannot be assigned"),

@@ -305,14 +305,38 @@ def test_accesses_that_are_proved_in_range_cost_nothing():
         ("for i in range(n + 1):\n    y[i] = 0", [0]),
         ("for i in range(n):\n    y[i] = 0\ny[at[0]] = 1", [2**40]),
         ("for i in range(at[0]):\n    y[i] = 0", [4]),
-        ("j = 0\nwhile x[j] >= 0:\n    j += 1\nfor i in range(n):\n    y[i] = j", [0]),
-        ("j = 0\nwhile x[j] >= 0:\n    j += 1\nfor i in range(n):\n    y[i] = j", [0]),
+        ("j = 0\nwhile x[j] >= 0:\n    j += 1\nfor i in range(n):\n    y[i] = float32(j)", [0]),
     ],
 )
 def test_other_accesses_are_checked_at_run_time(body, at):
     module = round_trip(parse(kernel(f"at: int64[m], {VECTOR}", body)))
     with pytest.raises(tt.Error, match="out of range"):
         tt.build(module)(np.array(at, np.int64), np.ones(3, np.float32))
+
+
+def test_a_variable_may_meet_its_dtype_after_the_loops_that_write_it():
+    body = """
+        count = 0
+        for i in range(n):
+            if x[i] > 0:
+                count += 1
+        for i in range(n):
+            y[i] = x[i] * count
+    """
+    check_kernel(kernel(VECTOR, body), n=7)
+
+
+def test_a_variable_may_meet_its_dtype_through_a_copy():
+    body = """
+        a = 0
+        b = 1
+        for i in range(n):
+            old = a
+            a = b
+            b = old + x[i]
+            y[i] = a
+    """
+    check_kernel(kernel(VECTOR, body), n=7)
 
 
 def test_a_reducer_of_several_values():
