@@ -78,9 +78,21 @@ def conditions_for(access: Load, facts: Facts) -> list[Expr]:
         if not proves(facts, index):
             conditions.append(expr.apply("le", 0, index))
         # `i % n < n` is taken for granted by the prover, and is false for an empty buffer.
-        if not proves(facts, extent - 1 - index) or (_wraps(index) and not proves(facts, extent - 1)):
+        if not _is_below(facts, index, extent) or (_wraps(index) and not proves(facts, extent - 1)):
             conditions.append(expr.apply("lt", index, extent))
     return conditions
+
+
+def _is_below(facts: Facts, index: Dim, extent: Dim) -> bool:
+    if proves(facts, extent - 1 - index):
+        return True
+    # The prover gives up on a symbolic divisor, as in the `f // m` of a loop over `n * m`.
+    if not (isinstance(index, Compound) and index.op == "//"):
+        return False
+    dividend, divisor = index.operands
+    # Zero divides like one, so it must be ruled out.
+    positive = all(proves(facts, factor - 1) for factor in _factors(divisor))
+    return positive and _is_below(facts, dividend, extent * divisor)
 
 
 def _compared(op: str, difference: Dim, holds: bool) -> list[Dim]:
@@ -107,9 +119,15 @@ def _wraps(index: Dim) -> bool:
 def _inside(axes: Iterable[Axis]) -> Iterator[Dim]:
     """A loop whose body runs has an extent of at least one, and so has each factor of it."""
     for axis in axes:
-        terms = symbolic.terms_of(axis.extent)
-        factors = next(iter(terms)) if len(terms) == 1 else (axis.extent,)
-        yield from (factor - 1 for factor in factors if symbolic.interval(factor)[0] == 0)
+        yield from (factor - 1 for factor in _factors(axis.extent) if symbolic.interval(factor)[0] == 0)
+
+
+def _factors(size: Dim) -> tuple[Dim, ...]:
+    """The factors of a product but for a positive constant, or else the size itself."""
+    match list(symbolic.terms_of(size).items()):
+        case [(atoms, scale)] if scale > 0:
+            return atoms
+    return (size,)
 
 
 class _Checker:

@@ -21,7 +21,18 @@ class Covering:
 
 def simplified(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     """`dim` after a substitution, with `i // 8 * 8 + i % 8` made `i` again."""
-    return symbolic.flat_index([symbolic.substitute(dim, values)], [1])
+    return _rejoined(symbolic.substitute(dim, values))
+
+
+def _rejoined(dim: Dim) -> Dim:
+    def inside(atom: Dim) -> Dim:
+        if not isinstance(atom, Compound):
+            return atom
+        return symbolic.apply_compound(atom.op, tuple(map(_rejoined, atom.operands)))
+
+    terms = symbolic.terms_of(dim).items()
+    whole = symbolic.total(symbolic.product(map(inside, atoms)) * scale for atoms, scale in terms)
+    return symbolic.flat_index([whole], [1])
 
 
 def covering(

@@ -116,5 +116,15 @@ def _quotient(dividend: Dim, divisor: Dim) -> Dim:
         assert isinstance(atom, Compound)
         x, b = atom.operands
         if any(isinstance(symbol, Axis) for symbol in atom.symbols):
-            return ((dividend - atom) * b + x) // (b * divisor)
+            return _cancelled((dividend - atom) * b + x, b * divisor)
+    return _cancelled(dividend, divisor)
+
+
+def _cancelled(dividend: Dim, divisor: Dim) -> Dim:
+    """Uses `(a * g + b) // (c * g) == a // c` where `0 <= b < g`, for each factor `g` of a product."""
+    match list(symbolic.terms_of(divisor).items()):
+        case [(atoms, scale)] if atoms and scale > 0:
+            for factor in (*atoms, *[scale] * (scale > 1)):
+                if symbolic.at_most(0, factor) and not isinstance(dividend % factor, Compound):
+                    return _cancelled(dividend // factor, divisor // factor)
     return dividend // divisor

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from lowered import bound, kernels, lower, normal, run
+from scripts import check_kernel
 
 from tracetune.base.dtypes import DType
 from tracetune.base.errors import InputError
@@ -46,6 +47,28 @@ def kernel(source, result, loops, copy):
 )
 def test_the_loops_decide(source, result, loops, copy, is_view):
     assert bool(views_in(f"x: float32[{source}]", "k(x)", kernel(source, result, loops, copy))) == is_view
+
+
+@pytest.mark.parametrize(
+    ("result", "loops", "copy", "is_view"),
+    [
+        ("n * m * 4", "f in range(n * m * 4)", "y[f] = x[f // (m * 4), f // 4 % m, f % 4]", True),
+        ("n * m * 4", "f in range(n * m * 4)", "y[f] = x[f // 4 // m, f % (m * 4) // 4, f % 4]", True),
+        ("n * m, 4", "f in range(n * m * 4)", "y[f // 4, f % 4] = x[f // (m * 4), f // 4 % m, f % 4]", True),
+        ("n * 4, m", "f in range(n * m * 4)", "y[f // m, f % m] = x[f // (m * 4), f // 4 % m, f % 4]", True),
+        (
+            "n * m * 4",
+            "a, b in grid((n * m * 4 + 6) // 7, 7)",
+            "f = a * 7 + b\n  if f < n * m * 4: y[f] = x[f // (m * 4), f // 4 % m, f % 4]",
+            True,
+        ),
+        ("n * m, 4", "f in range(n * m * 4)", "y[f // 4, f % 4] = x[f // 4 % n, f // (n * 4), f % 4]", False),
+    ],
+)
+def test_split_and_fused_loops_over_symbolic_sizes(result, loops, copy, is_view):
+    text = kernel("n, m, 4", result, loops, copy)
+    assert bool(views_in("x: float32[n, m, 4]", "k(x)", text)) == is_view
+    check_kernel(text, n=3, m=5)
 
 
 def test_sizes_may_come_from_a_scalar_parameter():
