@@ -216,6 +216,9 @@ class Function(Value):
     def __post_init__(self) -> None:
         _set_type(self, FunctionType(tuple(param.type for param in self.params), self.result_type, self.pure))
 
+    def __str__(self) -> str:
+        return _script(self)
+
 
 @dataclass(frozen=True, eq=False)
 class Module:
@@ -224,6 +227,15 @@ class Module:
     functions: Mapping[str, Function]
     attrs: Mapping[str, Any] = field(default_factory=dict)
 
+    def __str__(self) -> str:
+        return _script(self)
+
     @property
     def main(self) -> Function:
         return self.functions["main"]
+
+
+def _script(program: Module | Function) -> str:
+    from tracetune.ir.script.printer import show
+
+    return show(program)

@@ -202,7 +202,7 @@ def annotate(module: Module, layouts: Layouts | None = None) -> Script:
     comments: dict[Value, str] = {}
     for part, label in names.items():
         if isinstance(part, (Var, Constant)):
-            notes = [label.name, f"[{layouts[part]}]" * (part in layouts)]
+            notes = [label.name, f"[{layouts[part]}]"] if part in layouts else [label.name]
             notes += [f"of ({', '.join(label.roles)})"] * bool(label.roles)
             notes += [f"shared, first used by {label.first_user}"] * (len(label.users) > 1)
             comments[part] = " ".join(notes)

@@ -69,3 +69,16 @@ def test_profiles_and_errors_use_the_names():
     lookup = parse("def main(x: float32[3], at: int64[1]):\n picked = gather(x, at, axis=0)\n return picked")
     with pytest.raises(tt.Error, match="picked"):
         tt.build(lookup)(np.zeros(3, np.float32), np.array([7]))
+
+
+def test_values_that_are_no_tensors_are_annotated_without_a_layout():
+    module = parse("""
+        def main(x: float32[n, 4], k: Size, anything: Object):
+            def twice(y: float32[n, 4]):
+                return y + y
+            sizes = x.shape
+            return twice(x), sizes, (sizes, k), anything
+    """)
+    text = tt.annotate(module)
+    assert "# x [??]" in text
+    assert_structural_equal(parse(text), module)

@@ -203,3 +203,8 @@ def test_printing_is_stable():
         "    return y\n"
     )
     assert show(parse(text)) == text
+
+
+def test_modules_and_functions_print_as_script():
+    module = parse("def main(x: float32[n]):\n    return x + const([1.0])")
+    assert str(module) == str(module.main) == show(module)
