@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tracetune.base.errors import UsageError
+from tracetune.base.errors import InputError, UsageError
 from tracetune.base.target import Target, thread_count
 from tracetune.runtime.arguments import convert, in_order
 from tracetune.runtime.artifact import Artifact, Mode, read_artifact, require_runs_here, write_artifacts
@@ -155,4 +155,8 @@ class _Entry:
     def call(self, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
         if named or len(args) != len(self._names):
             args = in_order(self._signature.name, self._names, args, named)
-        return self._run(self._number, tuple(map(convert, args, self._signature.params)))
+        try:
+            values = tuple(map(convert, args, self._signature.params))
+        except InputError as error:
+            raise InputError(f"{self._signature.name}: {error}") from error.__cause__
+        return self._run(self._number, values)

@@ -42,6 +42,8 @@ class Program:
         if isinstance(model, Kernel):
             # Left as written, so that schedules made by hand for it still apply.
             model = replace(module_of(model), attrs={_LOWERED: kernel_key(model)})
+        if not (passes is None or callable(passes)):
+            raise UsageError("passes= takes one pass; put several into a Sequence")
         if "main" not in model.functions:
             raise UsageError("the module has no function called main")
         return Program(model, name, model.attrs.get(_LOWERED) or _model_key(model), passes)

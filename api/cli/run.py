@@ -40,7 +40,12 @@ def named_outputs(model: tt.Model, result: Any) -> dict[str, np.ndarray]:
     names = model.output_names
     if len(names) != len(values):
         names = tuple(f"output_{n}" for n in range(len(values)))
+    arrays: dict[str, np.ndarray] = {}
     for name, value in zip(names, values, strict=True):
-        if type(value) is tuple or np.asarray(value).dtype.hasobject:
+        if type(value) is tuple or (array := np.asarray(value)).dtype.hasobject:
             raise UsageError(f"the output {name} is not an array; call this model from Python")
-    return {name: np.asarray(value) for name, value in zip(names, values, strict=True)}
+        # An ONNX graph may list one output twice.
+        first = arrays.setdefault(name, array)
+        if first is not array and not np.array_equal(first, array, equal_nan=True):
+            raise UsageError(f"two different outputs are called {name}; call this model from Python")
+    return arrays

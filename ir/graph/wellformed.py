@@ -10,7 +10,7 @@ from tracetune.base.errors import IRError
 from tracetune.ir.graph import infer, nodes, relations
 from tracetune.ir.graph.nodes import Binding, Block, Body, Function, Module, Value, Var
 from tracetune.ir.graph.operands import is_atom, is_pure, operands, used_symbols
-from tracetune.ir.graph.types import Type
+from tracetune.ir.graph.types import ObjectType, TupleType, Type
 from tracetune.ir.loop import stmt
 from tracetune.ir.loop.kernel import Kernel, Stage
 from tracetune.ir.loop.key import kernel_key
@@ -82,6 +82,8 @@ class _Checker:
                 self.report(place, f"the symbol {symbol.name} is not bound here")
 
     def function(self, function: Function, place: str) -> None:
+        for problem in _attribute_problems(function):
+            self.report(place, problem)
         with self.scope():
             self.bind_symbols([param.type for param in function.params], place)
             self.use_symbols(relations.symbols_in(function.result_type), f"{place}, the result type")
@@ -175,6 +177,19 @@ class _Checker:
                 self.agree(type, infer.item(source, index).type, place)
             case nodes.Call(callee, args, type):
                 self.agree(type, infer.call(callee, *args).type, place)
+
+
+def _attribute_problems(function: Function) -> Iterator[str]:
+    for key in ("output_names", "weights"):
+        names = function.attrs.get(key, ())
+        if not (isinstance(names, (tuple, list)) and all(isinstance(name, str) for name in names)):
+            yield f"the attribute {key} must be a tuple of names, not {names!r}"
+        elif key == "output_names" and len(names) > 1 and not _may_have(function.result_type, len(names)):
+            yield f"output_names has {len(names)} names, but the result is {function.result_type}"
+
+
+def _may_have(type: Type, count: int) -> bool:
+    return not relations.conflicts(type, TupleType((ObjectType(),) * count))
 
 
 def _kernel_problems(kernel: Kernel) -> Iterator[str]:

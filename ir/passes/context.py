@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
 
+from tracetune.base.errors import UsageError
 from tracetune.ir.graph.nodes import Module
 
 
@@ -33,6 +34,8 @@ class PassContext:
         return _current.get(None) or PassContext()
 
     def __post_init__(self) -> None:
+        if not isinstance(self.level, int):
+            raise UsageError(f"the level must be a whole number, not {self.level!r}")
         self.disabled = frozenset([self.disabled] if isinstance(self.disabled, str) else self.disabled)
 
     def __enter__(self) -> PassContext:

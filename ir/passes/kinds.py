@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, overload
 
-from tracetune.base.errors import IRError
+from tracetune.base.errors import IRError, UsageError
 from tracetune.ir.graph import relations
 from tracetune.ir.graph.nodes import Binding, Block, Body, Function, If, MatchCast, Module, Value
 from tracetune.ir.graph.traverse import with_functions
@@ -50,12 +50,22 @@ class Sequence(Pass):
 
     def __init__(self, passes: Iterable[Pass], name: str = "sequence", level: int = 0) -> None:
         super().__init__(name, self.__call__, level)
-        self.passes = tuple(passes)
+        self.passes = _all_passes(passes, "a sequence")
 
     def __call__(self, module: Module) -> Module:
         for step in self.passes:
             module = step(module) if step.enabled else module
         return module
+
+
+def _all_passes(passes: Iterable[Pass], holder: str) -> tuple[Pass, ...]:
+    found = tuple(passes) if isinstance(passes, Iterable) else None
+    if found is None or not all(isinstance(step, Pass) for step in found):
+        raise UsageError(
+            f"{holder} takes a list of passes, not {passes if found is None else found!r:.80}; "
+            "decorate a function with module_pass, and call a decorated class or a maker of passes first"
+        )
+    return found
 
 
 class PassDecorator(Protocol):
@@ -71,7 +81,7 @@ def _decorator(apply: Callable[[Any, str, Module], Module]) -> PassDecorator:
     def decorate(
         work: Any = None, /, *, name: str = "", level: int = 0, required: Iterable[Pass] = ()
     ) -> Any:
-        required = tuple(required)
+        required = _all_passes(required, "required=")
         if work is None:
             return functools.partial(decorate, name=name, level=level, required=required)
         name = name or work.__name__

@@ -64,6 +64,8 @@ def lowering(target: Target, evaluate: Evaluator = evaluate_in_numpy) -> Sequenc
 
 def lower_module(module: Module, target: Target | str, evaluate: Evaluator = evaluate_in_numpy) -> Module:
     """The module as calls of fused kernels on packed weights, with no operator or closure left."""
+    if not isinstance(module, Module):
+        raise IRError(f"a program is a Module, not {type(module).__name__}; does each pass return one?")
     if "main" not in module.functions:
         raise IRError(f"a program starts at a function main, which is not among {list(module.functions)}")
     check_well_formed(module)

@@ -23,8 +23,7 @@ from tracetune.ir.ops.markers import stops_lifting
 
 def weight_parameters(function: Function) -> list[Var]:
     """The parameters that the attribute `weights` names."""
-    names = function.attrs.get("weights", ())
-    names = {names} if isinstance(names, str) else set(names)
+    names = set(function.attrs.get("weights", ()))
     if unknown := names.difference(param.name for param in function.params):
         raise IRError(f"the attribute weights names no parameter: {', '.join(sorted(unknown))}")
     return [param for param in function.params if param.name in names]

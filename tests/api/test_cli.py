@@ -149,6 +149,17 @@ def test_run_takes_and_gives_any_names():
     assert not Path("tracetune.db").exists()
 
 
+def test_run_loses_no_output_to_a_repeated_name():
+    header = "@attrs(output_names=('y', 'y'))\ndef main(x: float32[2]):\n    return x, "
+    tt.build(tt.parse(header + "x")).save("same.tt")
+    tt.build(tt.parse(header + "-x")).save("different.tt")
+    np.savez("in.npz", x=np.float32([1, np.nan]))
+    assert "called y" in is_refused("run", "different.tt", "--inputs", "in.npz", "--outputs", "out.npz")
+    assert not Path("out.npz").exists()
+    succeeds("run", "same.tt", "--inputs", "in.npz", "--outputs", "out.npz")
+    assert list(np.load("out.npz")) == ["y"]
+
+
 def test_bench_with_a_profile_and_a_comparison(tuned, monkeypatch):
     monkeypatch.setattr("tracetune.timing.median_seconds.__defaults__", (0.01,))
     result = succeeds("bench", "small.tt", "--profile", "--compare", "small.onnx", "--json")

@@ -88,7 +88,7 @@ def test_lists_are_not_rounded_or_wrapped(build):
     model = build("def main(x: uint8[n]): return x")
     assert model([0, 255]).tolist() == [0, 255] and model([]).shape == (0,)
     for numbers in ([1.5], [256], [-1]):
-        with pytest.raises(InputError, match="x: expected uint8"):
+        with pytest.raises(InputError, match="main: x: expected uint8"):
             model(numbers)
 
 

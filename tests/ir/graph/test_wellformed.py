@@ -52,6 +52,11 @@ FAULTS = {
     "said to be int8[n], but is float32[n]": function(
         (Var("w", TensorType((n,), "int8")), relu(x)), result=x
     ),
+    "output_names must be a tuple of names": replace(function(result=x), attrs={"output_names": "logits"}),
+    "weights must be a tuple of names": replace(function(result=x), attrs={"weights": 3}),
+    "output_names has 2 names": replace(
+        function(result=x), result_type=VECTOR, attrs={"output_names": ("a", "b")}
+    ),
     "twice takes 1 arguments, not 2": function((y, nodes.KernelCall(KERNEL, (x, x), (n,), VECTOR))),
     "reads t before it is written": replace(KERNEL, stages=KERNEL.stages[::-1]),
     "uses m without defining it": replace(KERNEL, symbols=()),

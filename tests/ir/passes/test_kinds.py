@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+import tracetune as tt
 from tracetune.base.errors import IRError, UsageError
 from tracetune.ir.graph.nodes import Binding, MatchCast, OpCall, Var
 from tracetune.ir.graph.traverse import Mutator
@@ -137,3 +138,19 @@ def test_choices_are_recorded_and_replayed():
     assert replayed == [(False, "b"), (True, "a"), (True, "c")]
     with Choices({"fuse": 1}), pytest.raises(UsageError, match="fuse takes one of True, False, not 1"):
         decide()
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda module: Sequence([lambda module: module]),
+        lambda module: Sequence(Sequence([])),
+        lambda module: module_pass(required=["legalize"]),
+        lambda module: PassContext(level="2"),
+        lambda module: tt.build(module, passes=[Sequence([])]),
+        lambda module: tt.build(module, passes=lambda module: None),
+    ],
+)
+def test_what_is_no_pass_is_refused(mistake):
+    with pytest.raises(tt.Error, match=r"pass|level"):
+        mistake(parse("def main(x: float32[2]): return x"))
