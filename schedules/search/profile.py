@@ -56,7 +56,7 @@ class Access:
         return 1
 
     def crowding(self, cover: Sequence[float]) -> float:
-        """How much more of a cache they claim than their size, when far-apart rows fall into few of its sets."""
+        """How many times their size they claim of a cache, when far-apart rows fall into few sets."""
         run, stride = 1.0, 1
         for terms, extent in self._inside_out:
             size = 1 + sum([step * (cover[axis] - 1) for axis, step in terms])
