@@ -124,7 +124,8 @@ def _cancelled(dividend: Dim, divisor: Dim) -> Dim:
     """Uses `(a * g + b) // (c * g) == a // c` where `0 <= b < g`, for each factor `g` of a product."""
     match list(symbolic.terms_of(divisor).items()):
         case [(atoms, scale)] if atoms and scale > 0:
-            for factor in (*atoms, *[scale] * (scale > 1)):
+            factors: list[Dim] = [*atoms, scale] if scale > 1 else [*atoms]
+            for factor in factors:
                 if symbolic.at_most(0, factor) and not isinstance(dividend % factor, Compound):
                     return _cancelled(dividend // factor, divisor // factor)
     return dividend // divisor
