@@ -83,7 +83,7 @@ class CompiledGraph:
         self._graph, self._options = graph, options
         self._nodes = placeholders(graph)
         self._changes = {n: 0 for n in weights if _has_fixed_shape(self._nodes[n].meta["val"])}
-        self._results = graph.graph.output_node().args[0]
+        self._results: Any = graph.graph.output_node().args[0]
         self._built: tuple[Model, dict[int, _Frozen]] | None = None
         self._lock = threading.Lock()
 
@@ -114,7 +114,7 @@ class CompiledGraph:
             if not isinstance(dim, int)
         }
         settings = {name: self._options[name] for name in _BUILD_OPTIONS if name in self._options}
-        limits = {name: self._options.get(name) for name in _TUNING_OPTIONS}
+        limits: dict[str, Any] = {name: self._options.get(name) for name in _TUNING_OPTIONS}
         if self._built is None and any(limit is not None for limit in limits.values()):
             tune(module, shapes=shapes, **settings, **limits)
         return build(module, shapes=shapes, **settings), frozen
