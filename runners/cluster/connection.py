@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import uuid
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,7 @@ class Connection:
         except ImportError:
             raise UsageError("a cluster needs Dask: pip install distributed") from None
         self.address = address
+        _finalize_dropped_clients()
         try:
             self._client = distributed.Client(address, timeout=ANSWER_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -69,6 +71,7 @@ class Connection:
             return self._client.submit(functools.partial(function, argument), key=key, workers=[worker])
 
     def close(self) -> None:
+        _finalize_dropped_clients()
         with contextlib.suppress(OSError):
             self._client.close(_FAREWELL_SECONDS)
 
@@ -81,3 +84,11 @@ class Connection:
             yield
         except OSError:
             raise lost from None
+
+
+def _finalize_dropped_clients() -> None:
+    """Starting and stopping a client holds a lock that the finaliser of a half-open one needs.
+
+    Were the collector to find such a client just then, the thread would wait for itself.
+    """
+    gc.collect()
