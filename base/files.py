@@ -13,6 +13,8 @@ from typing import BinaryIO
 
 from tracetune.base.errors import Error, UsageError
 
+_SQLITE_HEADER = b"SQLite format 3\0"
+
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], error: type[Error] = UsageError) -> Iterator[BinaryIO]:
@@ -36,6 +38,10 @@ def atomic_write(path: str | os.PathLike[str], error: type[Error] = UsageError) 
 def ensure_writable(path: str | os.PathLike[str]) -> None:
     """Refuses, before any long work, a path that `atomic_write` would refuse after it."""
     place = Path(os.path.realpath(path))
+    try:
+        _spare_database(place)
+    except OSError as cause:
+        raise UsageError(f"cannot write {os.fspath(path)}: {cause.strerror}") from cause
     if place.is_dir():
         raise UsageError(f"cannot write {os.fspath(path)}: it is a folder")
     if not place.parent.is_dir():
@@ -45,8 +51,17 @@ def ensure_writable(path: str | os.PathLike[str]) -> None:
         raise UsageError(f"cannot write {os.fspath(path)}: permission denied")
 
 
+def _spare_database(path: Path) -> None:
+    """No output is a database, so one at that path is a slip that would cost all its records."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER:
+                raise FileExistsError(errno.EEXIST, "it is a SQLite database")
+
+
 @contextmanager
 def _replacement(path: Path) -> Iterator[BinaryIO]:
+    _spare_database(path)
     temporary = f".tracetune-{secrets.token_hex(8)}"
     with ExitStack() as cleanup:
         folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)

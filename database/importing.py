@@ -49,7 +49,8 @@ class _Reader:
     def read(self, file: Iterable[str], name: str) -> Iterator[Trial]:
         decoder = msgspec.json.Decoder(lines.AnyLine)
         for number, text in enumerate(file, 1):
-            if not text.strip():
+            # Each of several files that were joined brings its own byte-order mark.
+            if not (text := text.removeprefix("\ufeff")).strip():
                 continue
             try:
                 trial = self._take(decoder.decode(text))

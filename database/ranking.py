@@ -91,10 +91,14 @@ def of_pair(pair: Pair) -> sa.ColumnElement[bool]:
 
 
 def among_best(connection: sa.Connection, pair: Pair, top: int) -> sa.ColumnElement[bool]:
-    """Holds for every trial of the `top` best traces, and of the default, which speed-ups refer to."""
+    """Holds for every trial of the `top` best traces, and of the default, which speed-ups refer to.
+
+    It holds for failed re-timings too: without them, an older export would make a wrong trace best again.
+    """
     ranking = rank(connection, pair, top)
     kept = [row.fingerprint for row in [*ranking.best, ranking.default] if row]
-    return of_pair(pair) & trials.c.fingerprint.in_(kept)
+    refuted = trials.c.verdict.is_not(None) & trials.c.failure.is_not(None)
+    return of_pair(pair) & (trials.c.fingerprint.in_(kept) | refuted)
 
 
 def prune(connection: sa.Connection, pair: Pair, top: int) -> int:

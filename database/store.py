@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ Location = str | os.PathLike[str] | None
 DEFAULT_FILE = "tracetune.db"
 # Long enough to sit out another process's import of a million trials.
 BUSY_SECONDS = 600
+_LIKE_A_URL = re.compile(r"://|^postgres(ql)?(\+\w+)?(:|//)|:[^/]*@|\bpassword\s*=")
 WRITER_LOCK = int.from_bytes(b"tracetun")
 
 
@@ -93,12 +95,12 @@ def file_of(location: Location) -> Path | None:
 def _url(location: Location) -> sa.URL:
     text = (os.environ.get("TRACETUNE_DB") or DEFAULT_FILE) if location is None else os.fspath(location)
     # A mistyped URL is not taken for a path, or its password would be shown.
-    is_url = "://" in text or text.startswith(("postgresql:", "postgres:"))
+    is_url = _LIKE_A_URL.search(text)
     try:
         url = sa.make_url(text) if is_url else sa.URL.create("sqlite", database=text)
     except (sa.exc.ArgumentError, ValueError):
         url = None
-    if url is None or "@" in (url.host or ""):
+    if url is None or (url.get_backend_name() != "sqlite" and "@" in f"{url.host}{url.database}"):
         raise DatabaseError(
             "the database URL is not like postgresql://user:password@host:port/name "
             "(write an @ in a password as %40)"
@@ -143,6 +145,8 @@ def _postgresql_engine(url: sa.URL) -> sa.Engine:
         return sa.create_engine(url, pool_pre_ping=True)
     except (ImportError, sa.exc.NoSuchModuleError) as error:
         raise DatabaseError(f"PostgreSQL needs a driver: pip install 'psycopg[binary]' ({error})") from error
+    except sa.exc.ArgumentError:
+        raise DatabaseError("the database URL has a host or port option that is not valid") from None
 
 
 def _retry_while_busy(connection: sa.Connection, statement: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -9,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import tracetune
-from tracetune.base.errors import Error
+from tracetune.base.errors import Error, UsageError
 from tracetune.cli import bench, build, db, demo, doctor, output, report, run, tune
 
 app = typer.Typer(
@@ -35,8 +36,21 @@ def _options(
     """Tune a model's kernels for a CPU, build it into one file, and run it."""
 
 
+def _refuse_stray_passwords(arguments: Sequence[str]) -> None:
+    """The parser's own message would repeat the argument."""
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        if re.search(r"://[^/]*:.*@|\bpassword=", argument) and "--db" not in (
+            before,
+            argument.split("=")[0],
+        ):
+            raise UsageError(
+                "a URL with a password belongs after --db; nothing else takes a user or password"
+            )
+
+
 def execute(arguments: Sequence[str] | None, started: float) -> NoReturn:
     try:
+        _refuse_stray_passwords(sys.argv[1:] if arguments is None else arguments)
         app(arguments, prog_name="tracetune", obj=started)
     except Error as error:
         output.note(f"error: {error}")

@@ -70,7 +70,7 @@ def database_file(location: str | None) -> Path | None:
 
 def check_output(path: Path, *inputs: Path | None) -> None:
     """Refuses, before any work, an output that cannot be written or would replace one of the inputs."""
-    ensure_writable(path)
     for other in inputs:
         if other and os.path.realpath(other) == os.path.realpath(path):
             raise UsageError(f"writing {path} would overwrite an input of this command; choose another name")
+    ensure_writable(path)

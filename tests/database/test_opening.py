@@ -82,6 +82,11 @@ def test_passwords_are_never_shown(server):
         (f"postgresql://me:{PASSWORD}@127.0.0.1:port/runs", "is not like"),
         (f"postgresql:/me:{PASSWORD}@127.0.0.1/runs", "is not like"),
         (f"postgresql://me:x@{PASSWORD}@127.0.0.1/runs", "is not like"),
+        (f"postgresql//me:{PASSWORD}@127.0.0.1/runs", "is not like"),
+        (f"postgresql+psycopg:/me:{PASSWORD}@127.0.0.1/runs", "is not like"),
+        (f"postgresql://me:x@{PASSWORD}/y@127.0.0.1/runs", "is not like"),
+        (f"host=127.0.0.1 password={PASSWORD}", "is not like"),
+        (f"postgresql://me:{PASSWORD}@/runs?host=127.0.0.1&port=x", "not valid"),
         (f"mysql://me:{PASSWORD}@127.0.0.1/runs", "sqlite or postgresql"),
     ]:
         with pytest.raises(DatabaseError, match=reason) as caught:

@@ -106,7 +106,7 @@ def test_pruning_leaves_the_best_as_they_were(db, seed):
     assert standings(db, 2) == before
     for summary in db.workloads():
         left = db.trials(summary.workload, summary.target)
-        assert len({t.fingerprint for t in left}) <= 3
+        assert len({t.fingerprint for t in left if not (t.verdict and t.failure)}) <= 3
         assert (summary.trials, summary.failed) == (len(left), sum(t.cost is None for t in left))
     assert sum(summary.trials for summary in db.workloads()) == 150 - deleted
     assert db.prune(2) == 0
