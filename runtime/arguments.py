@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tracetune.base.dtypes import DType
 from tracetune.base.errors import InputError
 from tracetune.runtime.instructions import SIZE_RANGE
 from tracetune.runtime.native import Array
@@ -83,6 +84,9 @@ def _as_it_is(value: Any) -> Any:
 
 def _dense(value: Any) -> Array:
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        if str(getattr(value, "dtype", "")) == "torch.bfloat16":
+            # NumPy's DLPack reader lacks the type, and the way through float32 is exact.
+            return _dense(value.float()).astype(DType.BFLOAT16.numpy)
         value = np.from_dlpack(value)
     array = np.asarray(value)
     dtype = array.dtype.newbyteorder("=")
@@ -96,6 +100,10 @@ def _from_numbers(value: Any, description: Description) -> Array:
     array = _dense(value)
     if (dtype := description.dtype) is None:
         return array
+    if dtype is DType.UINT64 and all(type(number) is int for number in np.array(value, object).flat):
+        return np.array(
+            value, np.uint64
+        )  # left to itself, NumPy makes floats of small and huge ones together
     if not dtype.is_float and array.size:
         low, high = dtype.limits
         if array.dtype.kind not in "biu" or int(array.min()) < low or int(array.max()) > high:

@@ -56,7 +56,13 @@ def arange(start: Buffer, step: Buffer, *, length: Dim) -> Buffer:
 def arange_length(start: Buffer, limit: Buffer, step: Buffer) -> Buffer:
     dtype = DType.FLOAT64 if start.dtype.is_float else DType.INT64
     first, last, delta = (only_element(x, "each operand").astype(dtype) for x in (start, limit, step))
-    steps = apply("ceil", (last - first) / delta) if dtype.is_float else -((first - last) // delta)
+    if dtype.is_float:
+        steps = apply("ceil", (last - first) / delta)
+    else:
+        # The distance between two int64 values may need all 64 bits.
+        low, high = apply("select", delta > 0, first, last), apply("select", delta > 0, last, first)
+        span, stride = (x.astype(DType.UINT64) for x in (high - low, apply("abs", delta)))
+        steps = apply("select", low < high, apply("min", (span - 1) // stride + 1, ENDLESS), 0)
     length = clipped(steps.astype(DType.INT64), 0, ENDLESS)
     return compute((), lambda: Check(apply("ne", delta, 0), length, "the step of a range is 0"), "length")
 
