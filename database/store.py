@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import re
 import sqlite3
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -30,6 +32,7 @@ class Store:
         # The query string may hold a password too.
         self.name = str(self.path or url.set(query={}).render_as_string(hide_password=True))
         self._engine = _sqlite_engine(self.path, create) if self.path else _postgresql_engine(url)
+        self._writers: dict[int, Any] = {}
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
@@ -44,13 +47,22 @@ class Store:
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         """A transaction that commits on leaving. Writers take turns, so each may read and then write."""
+        thread = threading.get_ident()
+        # Ctrl-C can strike where no `with` block ends the transaction, and its lock would stop this one.
+        _roll_back(self._writers.pop(thread, None))
         with self._connection("write to") as connection:
             if self.path:
+                self._writers[thread] = connection.connection.dbapi_connection
                 _retry_while_busy(connection, "BEGIN IMMEDIATE")
             else:
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(WRITER_LOCK)))
-            yield connection
-            connection.commit()
+            try:
+                yield connection
+                connection.commit()
+            except Exception:
+                self._writers.pop(thread, None)
+                raise
+            self._writers.pop(thread, None)
 
     def use_write_ahead_log(self) -> None:
         """Lets SQLite's readers work beside a writer. It changes the file, so that must be ours."""
@@ -134,7 +146,16 @@ def _sqlite_engine(path: Path, create: bool) -> sa.Engine:
         connection.execute("PRAGMA synchronous = NORMAL")
         return connection
 
-    return sa.create_engine("sqlite://", creator=connect, poolclass=sa.QueuePool)
+    engine = sa.create_engine("sqlite://", creator=connect, poolclass=sa.QueuePool)
+    # An interrupted connection is closed, but keeps its lock for as long as a traceback holds its cursor.
+    sa.event.listen(engine, "invalidate", lambda connection, *_: _roll_back(connection))
+    return engine
+
+
+def _roll_back(connection: sqlite3.Connection | None) -> None:
+    if connection is not None:
+        with suppress(sqlite3.Error):
+            connection.rollback()
 
 
 def _postgresql_engine(url: sa.URL) -> sa.Engine:
