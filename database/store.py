@@ -51,12 +51,12 @@ class Store:
         # Ctrl-C can strike where no `with` block ends the transaction, and its lock would stop this one.
         _roll_back(self._writers.pop(thread, None))
         with self._connection("write to") as connection:
-            if self.path:
-                self._writers[thread] = connection.connection.dbapi_connection
-                _retry_while_busy(connection, "BEGIN IMMEDIATE")
-            else:
-                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(WRITER_LOCK)))
             try:
+                if self.path:
+                    self._writers[thread] = connection.connection.dbapi_connection
+                    _retry_while_busy(connection, "BEGIN IMMEDIATE")
+                else:
+                    connection.execute(sa.select(sa.func.pg_advisory_xact_lock(WRITER_LOCK)))
                 yield connection
                 connection.commit()
             except Exception:
