@@ -32,8 +32,6 @@ def report(
     """Charts the tuning that `db` holds, or that of the sessions which the filters pick. Returns `output`."""
     ensure_writable(output)
     with opened(db, create=False) as database:
-        if database.path and os.path.exists(output) and database.path.samefile(output):
-            raise UsageError(f"{output} is the database itself; write the report to another file")
         if not (groups := group_sessions(database.sessions(**where))):
             matching = " that the filters match" if any(v is not None for v in where.values()) else ""
             raise UsageError(

@@ -122,7 +122,7 @@ def test_mistakes_leave_no_file(tmp_path):
         fill(db)
     assert "filters" in is_refused("report", "--db", "runs.db", "--model", "resnet")
     is_refused("report", "--db", "runs.db", "-o", "missing/report.html")
-    with pytest.raises(tt.UsageError, match="database itself"):
+    with pytest.raises(tt.UsageError, match="is a SQLite database"):
         tt.report("runs.db", "runs.db")
     assert [path.name for path in tmp_path.iterdir()] == ["runs.db"]
 
