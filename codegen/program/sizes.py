@@ -79,6 +79,9 @@ class Sizes:
         shown: vm.Shown = "number",
     ) -> None:
         """Nothing if the relation can be proved, an error if it can be refuted, or else a check."""
+        if isinstance(actual, int) and isinstance(expected, SymInt) and relation == "<=":
+            # The message is about the side that varies.
+            actual, relation, expected = expected, ">=", actual
         key = (actual, relation, expected)
         if actual == expected or key in self._known:
             return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tracetune.ir.graph.nodes import Binding, Block, Constant, Function, KernelCall, Module, Value, Var
@@ -105,9 +105,21 @@ def _concatenate(parts: list[_Part]) -> tuple[Kernel, dict[Buffer, int]]:
         requirements += (requirement.substitute(sizes) for requirement in kernel.requirements)
         attrs |= kernel.attrs
     name = "_".join(list(dict.fromkeys(part.kernel.name for part in parts))[:_MAX_NAMED_PARTS])
+    requirements += _inner_sizes(parts, results, inputs.values())
     unproved = tuple(requirement for requirement in dict.fromkeys(requirements) if not requirement.verdict)
     kernel = Kernel(name, tuple(inputs.values()), results[-1], (), tuple(stages), unproved, attrs)
     return kernel, {buffer: source for (source, _), buffer in inputs.items()}
+
+
+def _inner_sizes(
+    parts: list[_Part], results: list[tuple[Buffer, ...]], inputs: Iterable[Buffer]
+) -> Iterator[Requirement]:
+    """A caller refuses a tensor of negative size, but no longer sees those between the parts."""
+    seen_by_caller = {dim for buffer in (*inputs, *results[-1]) for dim in buffer.shape}
+    for part, (result,) in zip(parts[:-1], results, strict=False):
+        for axis, dim in enumerate(result.shape):
+            if dim not in seen_by_caller:
+                yield Requirement(0, "<=", dim, f"{part.kernel.name}, axis {axis} ({dim})")
 
 
 class _Fuser(WeightMutator):

@@ -219,3 +219,18 @@ def test_an_epilogue_may_permute_but_not_read_two_places():
         module = lowered("x: float32[16, 16]", "h = x @ Wq", "t = transpose(h, perm=(1, 0))", f"y = {value}")
         assert len(kernels(module)) == count
         np.testing.assert_allclose(run(module, x), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("level", [0, 2])
+def test_an_intermediate_of_negative_size_is_refused_though_fused_away(level):
+    script = """
+@kernel
+def cut(x: float32[n], y: Out[float32[n - 3]]):
+    for i in range(n - 3):
+        y[i] = x[i]
+"""
+    module = lower(script + program("x: float32[n]", "y = reduce_sum(-cut(x))"), weights=WEIGHTS, level=level)
+    assert len(kernels(module)) == (1 if level else 3)
+    assert [run(module, np.ones(n, np.float32)) for n in (3, 5)] == [0, -2]
+    with pytest.raises(InputError, match="-1"):
+        run(module, np.ones(2, np.float32))
