@@ -26,7 +26,15 @@ def weight_parameters(function: Function) -> list[Var]:
     names = set(function.attrs.get("weights", ()))
     if unknown := names.difference(param.name for param in function.params):
         raise IRError(f"the attribute weights names no parameter: {', '.join(sorted(unknown))}")
-    return [param for param in function.params if param.name in names]
+    weights = [param for param in function.params if param.name in names]
+    bound = relations.bare_symbols(*(weight.type for weight in weights))
+    for weight in weights:
+        if unbound := [symbol.name for symbol in relations.symbols_in(weight.type) if symbol not in bound]:
+            raise IRError(
+                f"the weight {weight.name} is {weight.type}, but only the other inputs tell {unbound[0]}, "
+                "and weights are prepared without them; give that size a symbol of its own, or a number"
+            )
+    return weights
 
 
 def weight_variables(function: Function) -> set[Var]:

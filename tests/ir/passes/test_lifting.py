@@ -123,3 +123,10 @@ def test_the_marker_stops_folding_too():
 def test_an_unknown_weight_is_named():
     with pytest.raises(IRError, match="names no parameter: v"):
         lower('@attrs(weights=("v",))\ndef main(w: float32[2]):\n    return w')
+
+
+def test_a_weight_whose_size_only_an_input_tells_is_named():
+    script = '@attrs(weights=("w",))\ndef main(x: float32[n], w: float32[{}]):\n    return x, exp(w)'
+    with pytest.raises(IRError, match=r"weight w is float32\[.*n.*\], but only the other inputs tell n"):
+        lower(script.format("2 * n"))
+    assert "prepare" in lower(script.format("m")).functions
