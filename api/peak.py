@@ -70,7 +70,7 @@ def bandwidth(size: int, threads: int, samples: int = 10) -> float:
             code.effect(vector, f"load volatile {vector}, {code.offset(start, i64(offset))}, align {width}")
 
     code.loop(i64(0), count, lambda *_: code.loop(i64(0), i64(blocks), read_block))
-    code.line("ret void")
+    code.ret()
     return blocks * stride * _repeats_per_second(module, blocks * stride, threads, samples)
 
 
@@ -83,7 +83,7 @@ def _steps_per_second(vector: str, step: Step, threads: int, samples: int) -> fl
     results = code.loop(i64(0), count, lambda _, chains: [step(code, t, operand) for t in chains], totals)
     for result, place in zip(results, places[1:], strict=True):
         code.store(result, place)
-    code.line("ret void")
+    code.ret()
     return _CHAINS * _repeats_per_second(module, 4096, threads, samples)
 
 

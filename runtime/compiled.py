@@ -8,8 +8,7 @@ from typing import Any
 from tracetune.runtime import native
 from tracetune.runtime.artifact import Artifact, require_runs_here
 from tracetune.runtime.boxes import Counter, Loan, Reader
-from tracetune.runtime.failures import Status, failure
-from tracetune.runtime.instructions import CallExtern
+from tracetune.runtime.failures import Status, awaited_call
 from tracetune.runtime.machine import Machine
 from tracetune.runtime.registry import call_registered
 
@@ -68,12 +67,7 @@ class CompiledMachine(Machine):
         loans_in_use = 0
         while status:
             if status is not Status.PAUSED:
-                program = self.artifact.program
-                number, position = divmod(context.position, 1 << 32)
-                function = program.functions[number]
-                instruction = function.code[position]
-                if not isinstance(instruction, CallExtern):
-                    raise failure(program, function, instruction, status, context.actual, context.expected)
+                instruction = awaited_call(self.artifact.program, context, status)
                 if len(loans) > 2 * loans_in_use:
                     loans[:] = [loan for loan in loans if loan.is_used]
                     loans_in_use = len(loans)

@@ -6,6 +6,7 @@ from enum import IntEnum
 
 from tracetune.base.errors import InputError
 from tracetune.runtime import instructions as vm
+from tracetune.runtime.native import Context
 from tracetune.runtime.program import Function, Program
 from tracetune.runtime.values import DTYPES_BY_CODE, Kind
 
@@ -47,6 +48,16 @@ def failure(
     else:
         cause = _CAUSES[status]
     return InputError(f"{function.name}: {cause}")
+
+
+def awaited_call(program: Program, context: Context, status: Status) -> vm.CallExtern:
+    """The call of a registered function for which native code has stopped. Any other stop is raised."""
+    number, position = divmod(context.position, 1 << 32)
+    function = program.functions[number]
+    instruction = function.code[position]
+    if not isinstance(instruction, vm.CallExtern):
+        raise failure(program, function, instruction, status, context.actual, context.expected)
+    return instruction
 
 
 def mismatch(check: vm.Require, actual: object, expected: object) -> str:

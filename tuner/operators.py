@@ -1,4 +1,4 @@
-"""Users' own operators, as kernels and as programs of one kernel."""
+"""An einsum equation as a kernel."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import re
 
 from tracetune.base.dtypes import DType
 from tracetune.base.errors import UsageError
-from tracetune.ir.graph import relations
 from tracetune.ir.graph.builder import Builder
-from tracetune.ir.graph.nodes import KernelCall, Module, Var
-from tracetune.ir.graph.types import ScalarType, TensorType
+from tracetune.ir.graph.nodes import KernelCall, Var
+from tracetune.ir.graph.types import TensorType
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.symbolic import Dim, Symbol
 
@@ -34,14 +33,3 @@ def einsum(equation: str, dtype: DType | str = "float32", **sizes: int) -> Kerne
     call = einsum_operator.legalize(Builder(operands), einsum_operator(*operands, equation=equation))
     assert isinstance(call, KernelCall)
     return call.kernel
-
-
-def module_of(kernel: Kernel) -> Module:
-    """Its parameters are the kernel's inputs, and then a number for each size that those do not tell."""
-    tensors = [Var(buffer.name, TensorType(buffer.shape, buffer.dtype)) for buffer in kernel.inputs]
-    told = relations.bare_symbols(*(tensor.type for tensor in tensors))
-    numbers = [Var(s.name, ScalarType(DType.INT64, s)) for s in kernel.symbols if s not in told]
-    builder = Builder(tensors + numbers)
-    result = builder.call_kernel(kernel, *tensors, sizes=kernel.symbols, name=kernel.name)
-    names = tuple(output.name for output in kernel.outputs)
-    return Module({"main": builder.function(result, attrs={"output_names": names})})

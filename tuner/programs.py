@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from tracetune.base.errors import UsageError
 from tracetune.base.target import Target
+from tracetune.ir.graph.builder import caller_of
 from tracetune.ir.graph.nodes import KernelCall, Module, OpCall
 from tracetune.ir.graph.operands import all_bindings
 from tracetune.ir.loop.kernel import Kernel
@@ -17,7 +18,6 @@ from tracetune.ir.loop.key import kernel_key
 from tracetune.ir.passes.knobs import Choices, Option
 from tracetune.ir.passes.pipeline import lower_module
 from tracetune.ir.script.spelling import show_type
-from tracetune.tuner.operators import module_of
 from tracetune.tuner.selection import distance, is_compatible
 from tracetune.tuner.shapes import Shapes
 
@@ -41,7 +41,7 @@ class Program:
     def of(model: Module | Kernel, name: str, passes: Callable[[Module], Module] | None = None) -> Program:
         if isinstance(model, Kernel):
             # Left as written, so that schedules made by hand for it still apply.
-            model = replace(module_of(model), attrs={_LOWERED: kernel_key(model)})
+            model = Module({"main": caller_of(model)}, {_LOWERED: kernel_key(model)})
         if not (passes is None or callable(passes)):
             raise UsageError("passes= takes one pass; put several into a Sequence")
         if "main" not in model.functions:

@@ -13,11 +13,12 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracetune.base.dtypes import DType
 from tracetune.base.errors import IRError
 from tracetune.ir.graph import infer, relations
 from tracetune.ir.graph.nodes import Binding, Block, Body, Function, If, MatchCast, Value, Var
 from tracetune.ir.graph.operands import LEAVES, is_atom, is_pure, operands, used_variables, with_operands
-from tracetune.ir.graph.types import Type
+from tracetune.ir.graph.types import ScalarType, TensorType, Type
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.symbolic import Dim, Symbol
 
@@ -186,3 +187,14 @@ class Builder:
         for var in used_variables(value):
             if var in self._definitions and self._definitions[var][1] is not self._drafts[-1]:
                 self.output(var)
+
+
+def caller_of(kernel: Kernel) -> Function:
+    """Its parameters are the kernel's inputs, and then a number for each size that those do not tell."""
+    tensors = [Var(buffer.name, TensorType(buffer.shape, buffer.dtype)) for buffer in kernel.inputs]
+    seen = relations.bare_symbols(*(tensor.type for tensor in tensors))
+    sizes = [Var(s.name, ScalarType(DType.INT64, s)) for s in kernel.symbols if s not in seen]
+    builder = Builder(tensors + sizes)
+    with builder.dataflow():
+        result = builder.call_kernel(kernel, *tensors, sizes=kernel.symbols, name=kernel.name)
+    return builder.function(result, attrs={"output_names": tuple(buffer.name for buffer in kernel.outputs)})

@@ -101,7 +101,8 @@ def conflicts(first: Type, second: Type) -> bool:
             return params is not None and others is not None and len(params) != len(others)
     if type(first) is not type(second):
         return True
-    if any(None not in pair and pair[0] != pair[1] for pair in zip(_facts(first)[:2], _facts(second))):  # noqa: B905
+    dtypes_and_ranks = zip(_facts(first)[:2], _facts(second)[:2], strict=True)
+    if any(None not in (ours, theirs) and ours != theirs for ours, theirs in dtypes_and_ranks):
         return True
     pairs = zip(dims_of(first) or (), dims_of(second) or (), strict=False)
     return any(symbolic.at_most(a + 1, b) or symbolic.at_most(b + 1, a) for a, b in pairs)

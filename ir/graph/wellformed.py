@@ -32,10 +32,6 @@ def problems(program: Module | Function | Kernel) -> list[str]:
     return checker.problems
 
 
-def is_well_formed(program: Module | Function | Kernel) -> bool:
-    return not problems(program)
-
-
 def check_well_formed(program: Module | Function | Kernel) -> None:
     if found := problems(program):
         more = [f"and {len(found) - _PROBLEMS_SHOWN} more"] if len(found) > _PROBLEMS_SHOWN else []

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tracetune.ir.graph import nodes
 from tracetune.ir.graph.nodes import Binding, Block, Body, Constant, Function, Module, Value, Var
-from tracetune.ir.graph.operands import bodies, operands
+from tracetune.ir.graph.operands import operands
 from tracetune.ir.graph.traverse import Mutator
 from tracetune.ir.passes.kinds import module_pass
 from tracetune.ir.passes.layouts.inference import MATMULS, Layouts, infer_layouts
@@ -114,12 +114,13 @@ class Names(Mapping[Part, Label]):
             self._operand(value, name, "value")
         if isinstance(value, Function):
             self._function(value, name, prefix=f"{name}.")
-        for body, arm in zip(
-            bodies(value) if isinstance(value, nodes.If) else (), ("then", "else"), strict=False
-        ):
-            self._body(body, f"{name}.{arm}")
-        self._weights.update([var] if parts and all(map(self._is_weight, parts)) else [])
-        self._linear.update([var] if kind in _LINEAR else [])
+        if isinstance(value, nodes.If):
+            self._body(value.then, f"{name}.then")
+            self._body(value.otherwise, f"{name}.else")
+        if parts and all(map(self._is_weight, parts)):
+            self._weights.add(var)
+        if kind in _LINEAR:
+            self._linear.add(var)
 
     def _operand(self, value: Value, user: str, role: str) -> None:
         if isinstance(value, Constant):
@@ -203,7 +204,9 @@ def annotate(module: Module, layouts: Layouts | None = None) -> Script:
     for part, label in names.items():
         if isinstance(part, (Var, Constant)):
             notes = [label.name, f"[{layouts[part]}]"] if part in layouts else [label.name]
-            notes += [f"of ({', '.join(label.roles)})"] * bool(label.roles)
-            notes += [f"shared, first used by {label.first_user}"] * (len(label.users) > 1)
+            if label.roles:
+                notes.append(f"of ({', '.join(label.roles)})")
+            if len(label.users) > 1:
+                notes.append(f"shared, first used by {label.first_user}")
             comments[part] = " ".join(notes)
     return show(module, comments)

@@ -97,7 +97,7 @@ class ExprPrinter:
             left = operands[0].within(binds + (binds is Binds.COMPARISON))
             return _Text(f"{left} {sign} {operands[1].within(binds + 1)}", binds)
         if node.op in ("neg", "not"):
-            return _Text("-~"[node.op == "not"] + operands[0].within(Binds.ATOM), Binds.UNARY)
+            return _Text(("-" if node.op == "neg" else "~") + operands[0].within(Binds.ATOM), Binds.UNARY)
         if node.op == "guard":
             condition, then, otherwise = (operand.within(Binds.COMPARISON) for operand in operands)
             return _Text(f"{then} if {condition} else {otherwise}", Binds.CONDITIONAL)

@@ -64,9 +64,7 @@ class Namer(UniqueNames):
 
 
 def identifier(name: str) -> str:
-    word = (
-        name
-        if name.isascii() and name.isidentifier()
-        else re.sub(r"[\W_]+", "_", name, flags=re.A).strip("_")
-    )
+    if name.isascii() and name.isidentifier():
+        return name
+    word = re.sub(r"[\W_]+", "_", name, flags=re.A).strip("_")
     return word if word.isidentifier() else f"v{word}"

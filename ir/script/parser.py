@@ -7,12 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tracetune.base.dtypes import DType
 from tracetune.base.errors import UsageError
-from tracetune.ir.graph import relations
-from tracetune.ir.graph.builder import Builder
-from tracetune.ir.graph.nodes import Constant, Function, GlobalRef, Module, Value, Var
-from tracetune.ir.graph.types import FunctionType, ScalarType, TensorType
+from tracetune.ir.graph.builder import caller_of
+from tracetune.ir.graph.nodes import Constant, Function, GlobalRef, Module, Value
+from tracetune.ir.graph.types import FunctionType
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.script.reading.functions import FunctionReader
 from tracetune.ir.script.reading.kernels import read_kernel
@@ -33,7 +31,7 @@ def parse(text: str, weights: Mapping[str, Array] | None = None, origin: str = "
     reader = _read(text, weights, origin)
     if reader.functions:
         return Module(reader.functions, reader.attrs)
-    return Module({"main": _caller(reader.only_kernel("a function, or exactly one @kernel"))}, reader.attrs)
+    return Module({"main": caller_of(reader.only_kernel("a function, or exactly one @kernel"))}, reader.attrs)
 
 
 def parse_kernel(text: str) -> Kernel:
@@ -71,11 +69,9 @@ class _ModuleReader:
                 self.finished[name] = self.readers[name].read()
         self.functions: dict[str, Function] = {}
         for name, reader in self.readers.items():
-            if (
-                self.functions.setdefault(reader.real_name(name), self.finished[name])
-                is not self.finished[name]
-            ):
-                fail(reader.node, f"there are two functions called {reader.real_name(name)}")
+            if (real_name := reader.real_name(name)) in self.functions:
+                fail(reader.node, f"there are two functions called {real_name}")
+            self.functions[real_name] = self.finished[name]
 
     def only_kernel(self, wanted: str) -> Kernel:
         if len(self.kernels) != 1:
@@ -132,13 +128,3 @@ class _ModuleReader:
 
 def _marks_kernel(decorator: ast.expr) -> bool:
     return called(decorator) == "kernel" or (isinstance(decorator, ast.Name) and decorator.id == "kernel")
-
-
-def _caller(kernel: Kernel) -> Function:
-    tensors = [Var(buffer.name, TensorType(buffer.shape, buffer.dtype)) for buffer in kernel.inputs]
-    seen = relations.bare_symbols(*(tensor.type for tensor in tensors))
-    sizes = [Var(s.name, ScalarType(DType.INT64, s)) for s in kernel.symbols if s not in seen]
-    builder = Builder(tensors + sizes)
-    with builder.dataflow():
-        result = builder.call_kernel(kernel, *tensors, sizes=kernel.symbols, name=kernel.name)
-    return builder.function(result, attrs={"output_names": tuple(buffer.name for buffer in kernel.outputs)})

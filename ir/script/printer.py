@@ -209,7 +209,7 @@ class _Printer:
             case nodes.ShapeOf(_, _, contents):
                 return "to_shape" if contents else "shape_of", []
             case nodes.ExternCall():
-                return "extern", ["pure=True"] * value.pure
+                return "extern", ["pure=True"] if value.pure else []
             case nodes.Closure():
                 return "closure", []
         raise TypeError(f"cannot print a {type(value).__name__}")

@@ -155,15 +155,12 @@ class ExpressionReader:
                 return self.binary(node, self.value(left), self.value(right))
             case ast.UnaryOp(ast.Not(), operand):
                 return ~self.condition(operand)
-            case ast.UnaryOp(op, operand):
-                value = self.value(operand)
-                return (
-                    -value
-                    if isinstance(op, ast.USub)
-                    else value
-                    if isinstance(op, ast.UAdd)
-                    else ~expr.as_expr(value)
-                )
+            case ast.UnaryOp(ast.USub(), operand):
+                return -self.value(operand)
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return self.value(operand)
+            case ast.UnaryOp(ast.Invert(), operand):
+                return ~expr.as_expr(self.value(operand))
             case ast.Compare():
                 return self._comparison(node)
             case ast.BoolOp(op, [first, *others]):

@@ -12,7 +12,15 @@ from tracetune.ir.graph import infer, nodes, relations
 from tracetune.ir.graph.builder import Builder
 from tracetune.ir.graph.nodes import Function, Value, Var
 from tracetune.ir.graph.operands import is_atom
-from tracetune.ir.graph.types import FunctionType, ObjectType, ScalarType, TensorType, TupleType, Type
+from tracetune.ir.graph.types import (
+    FunctionType,
+    ObjectType,
+    ScalarType,
+    ShapeType,
+    TensorType,
+    TupleType,
+    Type,
+)
 from tracetune.ir.script.reading import source
 from tracetune.ir.script.reading.scope import Scope, symbol_kind
 from tracetune.ir.script.reading.source import arguments, at, fail, is_filler, name_of, text_of
@@ -233,9 +241,8 @@ class FunctionReader:
         first, second = (
             dict.fromkeys(n for s in arm for n in assigned(s)) for arm in (node.body, node.orelse)
         )
-        defined = (
-            name for name in first | second if not isinstance(self.scope.names.get(name, self), _NO_VALUE)
-        )
+        known = self.scope.names
+        defined = (n for n in first | second if n in known and not isinstance(known[n], Unavailable))
         names = list(dict.fromkeys([*(name for name in first if name in second), *defined]))
         names = [n for n in names if n in self.declared or self._read_after(n, node)]
 
@@ -264,16 +271,14 @@ class FunctionReader:
         own: list[Var] = []
 
         def refer(user: ast.AST) -> Value:
-            own.extend([] if own else [Var(node.name, declared or reader.promise(user))])
+            if not own:
+                own.append(Var(node.name, declared or reader.promise(user)))
             return own[0]
 
         self.scope.names[node.name] = Global(refer)
         function = reader.read()
         var = own[0] if own else Var(node.name, declared or function.type)
         self.scope.names[node.name] = self.builder.bind(var, function)
-
-
-_NO_VALUE = (FunctionReader, Unavailable)
 
 
 def _as_condition(node: ast.AST, condition: Value) -> Value:
@@ -300,7 +305,7 @@ def _reshapes(inferred: Type, stated: Type) -> bool:
 
 def _with_symbols(name: str, type: Type) -> Type:
     sizes = tuple(Symbol(f"{name}_{position}") for position in range(getattr(type, "rank", 0)))
-    return replace(type, shape=sizes) if isinstance(type, TensorType) else type.__class__(sizes)  # type: ignore[call-arg]
+    return replace(type, shape=sizes) if isinstance(type, TensorType) else ShapeType(sizes)
 
 
 def _names_read(node: ast.AST) -> list[ast.Name]:

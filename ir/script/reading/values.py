@@ -102,7 +102,8 @@ class ValueReader:
                     fail(node, "a tensor is indexed in a kernel, or by gather or strided_slice")
                 if not isinstance(index := self.scope.dim(position), int):
                     fail(position, "the index of a tuple must be a constant")
-                return infer.item(whole, index + (index < 0) * len(getattr(whole.type, "fields", ())))
+                length = len(getattr(whole.type, "fields", ()))
+                return infer.item(whole, index + length if index < 0 else index)
             case ast.UnaryOp(ast.USub() | ast.Not() as op, operand):
                 term = _number(self.term(operand))
                 if isinstance(term, Value):

@@ -6,7 +6,7 @@ import tracetune as tt
 from tracetune.ir.graph import nodes
 from tracetune.ir.graph.nodes import Binding, Block, Body, Function, Module, Var
 from tracetune.ir.graph.types import FunctionType, ObjectType, TensorType
-from tracetune.ir.graph.wellformed import is_well_formed, problems
+from tracetune.ir.graph.wellformed import problems
 from tracetune.ir.ops.activation import relu
 from tracetune.ir.script.parser import parse_kernel
 from tracetune.ir.symbolic import Symbol
@@ -70,7 +70,7 @@ def test_each_fault_is_found(fault):
 
 def test_a_derived_size_may_come_before_its_symbol():
     derived = Var("w", TensorType((2 * n,), "float32"))
-    assert is_well_formed(function((z, BRANCHING), (y, relu(z)), params=(derived, x)))
+    assert not problems(function((z, BRANCHING), (y, relu(z)), params=(derived, x)))
 
 
 def test_building_refuses_a_symbol_that_nothing_binds():
