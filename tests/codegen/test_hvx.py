@@ -15,13 +15,17 @@ HEXAGON = "hexagon-v73"
 SIZE = 128 * 40 + 7
 
 
+def vectorized(kernel):
+    schedule = tt.Schedule(kernel, HEXAGON)
+    schedule.vectorize(schedule.split(schedule.get_loops(schedule.get_block(0))[0], [None, 128])[1])
+    return emulated(schedule)
+
+
 def check_elementwise(function, *arrays):
     """Returns the packets for each element."""
     inputs = [Buffer(f"x{n}", array.shape, DType.of(array.dtype)) for n, array in enumerate(arrays)]
     kernel = define(lambda *x: compute((SIZE,), lambda i: function(*(b[(i,) * b.rank] for b in x))), inputs)
-    schedule = tt.Schedule(kernel, HEXAGON)
-    schedule.vectorize(schedule.split(schedule.get_loops(schedule.get_block(0))[0], [None, 128])[1])
-    call = emulated(schedule)
+    call = vectorized(kernel)
     np.testing.assert_array_equal(call(arrays)[0], evaluate(kernel, arrays, ())[0])
     return call.cost / SIZE
 
@@ -34,7 +38,8 @@ def quantize(real, zero):
 @pytest.mark.parametrize("per_lane", [False, True])
 def test_requantisation_rounds_as_float32_does(dtype, per_lane):
     rng = np.random.default_rng(0)
-    totals = (rng.choice([-1, 1], SIZE) * 2 ** rng.uniform(0, 24, SIZE)).astype(np.int32)
+    totals = (rng.choice([-1, 1], SIZE) * 2 ** rng.uniform(0, 31, SIZE)).astype(np.int32)
+    totals[1:4] = -(2**31), 2**31 - 1, 2**24 + 1
     # Products within a few last places of a tie, and some far out of range.
     ties = ((rng.integers(-140, 140, SIZE) + 0.5) / totals).astype(np.float32)
     factors = (ties.view(np.int32) + rng.integers(-2, 3, SIZE, np.int32)).view(np.float32)
@@ -46,6 +51,41 @@ def test_requantisation_rounds_as_float32_does(dtype, per_lane):
         integers(rng, dtype, SIZE),
     )
     assert packets < 1
+
+
+@pytest.mark.parametrize("op", ["div", "mul"])
+def test_quantising_floats_rounds_as_float32_does(op):
+    rng, zero = np.random.default_rng(0), np.array(-7, np.int8)
+    x, scale = Buffer("x", (SIZE,), DType.FLOAT32), Buffer("scale", (), DType.FLOAT32)
+    kernel = define(
+        lambda x, scale, zero: compute((SIZE,), lambda i: quantize(apply(op, x[i], scale[()]), zero[()])),
+        [x, scale, Buffer("zero", (), DType.INT8)],
+    )
+    call = vectorized(kernel)
+    extremes = [0, -0.0, 1e-44, -1e-39, 3e38, np.inf, -np.inf, np.nan]
+    for number in np.float32([*extremes, 1, 0.25, -0.3, *np.exp(rng.uniform(-20, 20, 40))]):
+        ties = rng.integers(-140, 140, SIZE) + 0.5
+        ties[::5] = rng.choice([-1, 1], len(ties[::5])) * 2 ** rng.uniform(-4, 14, len(ties[::5]))
+        ties[1::10] = rng.choice([-0.5, 0.5], len(ties[1::10]))
+        with np.errstate(all="ignore"):
+            near = (ties * number if op == "div" else ties / number).astype(np.float32)
+            data = (near.view(np.int32) + rng.integers(-2, 3, SIZE, np.int32)).view(np.float32)
+            data[:12] = [*extremes, 1, -1, 1e-30, 1e30]
+            real = data / number if op == "div" else data * number
+            expected = np.nan_to_num(np.clip(np.rint(real) + zero, -128, 127)).astype(np.int8)
+        np.testing.assert_array_equal(call([data, np.array(number), zero])[0], expected, str(number))
+    assert call.cost < SIZE
+
+
+def test_a_change_of_scale_rounds_as_float32_does():
+    def rescale(total, old, new, zero):
+        return quantize(apply("max", total.astype("float32") * old, -0.7) / new, zero)
+
+    rng = np.random.default_rng(0)
+    totals = rng.integers(-(2**26), 2**26, SIZE, np.int32)
+    new = np.array(0.013, np.float32)
+    old = ((rng.integers(-128, 128, SIZE) + 0.5) * new / totals).astype(np.float32)
+    assert check_elementwise(rescale, totals, old, new, np.array(100, np.uint8)) < 2
 
 
 def test_a_quantised_sum_with_a_relu():

@@ -1,8 +1,8 @@
 """Quantising to 8 bits in integer arithmetic, where the kernel says to do it in float32.
 
-It covers `cast(clip(round(sum) + zero))`, in which each term of the sum is an integer times a finite
-float. One term is a requantisation, and rounds exactly as float32 does while the integer is below
-2 ** 24. Several are a quantised addition, and are summed with 29 bits where float32 has 24.
+It covers `cast(clip(round(real) + zero))`. Where `real` is an integer times finite floats, or a float
+from memory times one, perhaps divided by another, the result is exactly that of float32. A sum of
+such products is a quantised addition, and is summed with 29 bits where float32 has 24.
 """
 
 from __future__ import annotations
@@ -12,13 +12,14 @@ import operator
 from typing import TYPE_CHECKING, NamedTuple
 
 from tracetune.base.dtypes import DType
-from tracetune.codegen.kernel import arithmetic, lanes
 from tracetune.codegen.kernel.expressions import Analysis, Point
-from tracetune.codegen.kernel.hexagon import hvx
+from tracetune.codegen.kernel.hexagon import hvx, soft_float
 from tracetune.codegen.kernel.hexagon.hvx import Unsupported
+from tracetune.codegen.kernel.hexagon.soft_float import INFINITY_BITS, SATURATED, Divisor, Number, SoftFloat
 from tracetune.codegen.llvm.builder import Value, i32
 from tracetune.ir.loop import expr
 from tracetune.ir.loop.expr import Apply, Const, Expr, Load, Placeholder, apply, bitcast, const
+from tracetune.ir.ops.scalars import clipped, select
 
 if TYPE_CHECKING:
     from tracetune.codegen.kernel.hexagon.evaluation import WordEvaluation
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
 F32, I32 = DType.FLOAT32, DType.INT32
 
 _ONE = const(1, F32)
-# A product saturates at 512 or more, which no zero point brings back into range.
-_FRACTION_BITS, _SATURATED = 19, 512
 _WIDEST_TERM = 1 << 17
 
 
@@ -60,7 +59,7 @@ def _within(node: Expr, low: int, high: int) -> Quantization | None:
             return _within(inner, low, min(high, int(bound)))
         case Apply("max", (inner, Const(bound))) if bound <= high and bound % 1 == 0:
             return _within(inner, max(low, int(bound)), high)
-        case Apply("add", (Apply("round", (real,)), zero)) if _magnitude(zero) <= _SATURATED // 2:
+        case Apply("add", (Apply("round", (real,)), zero)) if _magnitude(zero) <= SATURATED // 2:
             whole = const(zero.value, I32) if isinstance(zero, Const) else zero.children[0].astype(I32)
             return Quantization(real, whole, low, high)
         case Apply("round", (real,)):
@@ -77,29 +76,75 @@ def quantized(code: WordEvaluation, node: Expr, point: Point) -> Value:
 class _Quantizer:
     def __init__(self, code: WordEvaluation, point: Point) -> None:
         self._code, self._fn, self._point = code, code.fn, point
+        self._floats = SoftFloat(code.fn)
+        self._op = self._floats.op
+        # Masks of the lanes in which the real number is NaN.
+        self._undefined: list[Value] = []
 
     def quantized(self, parts: Quantization) -> Value:
-        whole = self._op("add", self._rounded(parts.real, _ONE), self._value(parts.zero))
-        return self._op("smin", self._op("smax", whole, parts.low), parts.high)
+        whole = self._op("add", self._rounded(parts.real), self._value(parts.zero))
+        whole = self._floats.clipped(whole, parts.low, parts.high)
+        for mask in self._undefined:
+            whole = self._fn.select(mask, hvx.ZEROS, whole)
+        return whole
 
-    def _rounded(self, node: Expr, factor: Expr) -> Value:
-        """`round(node * factor)`. Bounds, such as those of a ReLU, commute with the rounding."""
+    def _rounded(self, node: Expr) -> Value:
+        """`round(node)`. Bounds, such as those of a ReLU, commute with scaling and rounding."""
+        if not self._varies(node):
+            raise Unsupported
         match node:
-            case Apply("mul" | "div" as op, (Apply("min" | "max") as inner, scale)) if not self._varies(
-                scale
-            ):
-                return self._rounded(inner, apply(op, factor, scale))
             case Apply("min" | "max" as op, (inner, bound)) if not self._varies(bound):
-                value, limit = (
-                    self._rounded(inner, factor),
-                    self._value(apply("round", bound * factor).astype(I32)),
-                )
-                other = "min" if op == "max" else "max"
-                flipped, usual = (self._op(f"s{name}", value, limit) for name in (other, op))
-                return self._fn.select(self._value(factor < 0), flipped, usual)
-        terms = [_Term(integer, _times(own, factor)) for integer, own in self._terms(node)]
-        (integer, factor), *others = terms
-        return self._sum(terms) if others or integer is None else self._product(integer, factor)
+                return self._bounded(op, inner, bound)
+            case Apply("mul" | "div" as scaling, (Apply("min" | "max" as op, (inner, bound)), scale)) if (
+                not self._varies(scale) and not self._varies(bound)
+            ):
+                inner, bound = (apply(scaling, x, scale) for x in (inner, bound))
+                flipped = self._bounded("min" if op == "max" else "max", inner, bound)
+                return self._fn.select(self._value(scale < 0), flipped, self._bounded(op, inner, bound))
+            case Apply("mul" | "div" as op, (Load() as data, scale)) if not self._varies(scale):
+                self._note_undefined(op, data, scale)
+            case _ if len(terms := self._terms(node)) > 1:
+                return self._sum(terms)
+        match node:
+            case Apply("div", (dividend, scale)) if not self._varies(scale):
+                divisor = Divisor(*map(self._value, soft_float.divisor_fields(scale)))
+                return self._floats.whole_quotient(self._number(dividend), divisor)
+            case Apply("mul", factors):
+                return self._floats.whole(self._floats.product(*map(self._number, factors)))
+        return self._floats.whole(self._number(node))
+
+    def _bounded(self, op: str, inner: Expr, bound: Expr) -> Value:
+        limit = clipped(apply("round", bound).astype(I32), -SATURATED, SATURATED)
+        return self._op(f"s{op}", self._rounded(inner), self._value(limit))
+
+    def _number(self, node: Expr) -> Number:
+        """A float32, as a normal number."""
+        floats = self._floats
+        if not self._varies(node):
+            return Number(*map(self._value, soft_float.normal_fields(node)))
+        match node:
+            case Load():
+                parts = soft_float.fields(bits := Placeholder("bits", I32))
+                given: dict[Expr, Value] = {bits: self._code.bits(node, self._point)}
+                code = type(self._code)(self._code.frame, Analysis(parts), given)
+                return floats.normalized(Number(*(code.value(part, Point()) for part in parts)))
+            case Apply("cast", (integer,)):
+                return floats.nearest(Number(self._value(integer), i32(0)))
+            case Apply("mul", factors):
+                return floats.nearest(floats.product(*map(self._number, factors)))
+        raise Unsupported
+
+    def _note_undefined(self, op: str, data: Load, scale: Expr) -> None:
+        """NaN comes of a NaN, of 0 / 0, of infinity / infinity and of 0 * infinity."""
+        size = self._op("and", self._code.bits(data, self._point), 2**31 - 1)
+        other = soft_float.magnitude_bits(bitcast(scale, I32))
+        is_extreme = apply("eq", other, 0) | apply("eq", other, INFINITY_BITS)
+        partner = select(is_extreme, other if op == "div" else INFINITY_BITS - other, -1)
+        largest = select(other > INFINITY_BITS, const(-1, I32), INFINITY_BITS)
+        self._undefined += [
+            self._op("icmp eq", size, self._value(partner)),
+            self._op("icmp sgt", size, self._value(largest)),
+        ]
 
     def _terms(self, node: Expr) -> list[_Term]:
         if not self._varies(node):
@@ -119,27 +164,6 @@ class _Quantizer:
                 return [_Term(integer, own / scale) for integer, own in self._terms(inner)]
         raise Unsupported
 
-    def _product(self, integer: Expr, factor: Expr) -> Value:
-        op, fn = self._op, self._fn
-        if isinstance(factor, Load) and self._varies(factor):
-            given: dict[Expr, Value] = {
-                (bits := Placeholder("bits", I32)): self._code.bits(factor, self._point)
-            }
-            parts = _decomposed(bits)
-            code = type(self._code)(self._code.frame, Analysis(parts), given)
-            mantissa, shift, limit, negated = (code.value(part, Point()) for part in parts)
-        else:
-            mantissa, shift, limit, negated = map(self._value, _decomposed(bitcast(factor, I32)))
-        lifted = op("shl", op("smax", op("smin", self._value(integer), limit), negated), shift)
-        low, high = self._wide_product(lifted, mantissa)
-        floor = op("ashr", high, _FRACTION_BITS)
-        fraction = op("or", op("shl", high, 32 - _FRACTION_BITS), op("lshr", low, _FRACTION_BITS))
-        # float32 rounds to a tie whatever lies within half of its last place, and a tie goes to even.
-        half_place = op("lshr", 1 << 30, op("sub", hvx.instruction(fn, "vnormamtw", floor), 8))
-        threshold = op("xor", half_place, op("sub", 0, op("and", floor, 1)))
-        goes_up = fn.compare("icmp sgt", op("xor", fraction, -(1 << 31)), threshold)
-        return fn.select(goes_up, op("add", floor, 1), floor)
-
     def _sum(self, terms: list[_Term]) -> Value:
         op = self._op
         sizes = [_magnitude(integer) if integer else 0 for integer, _ in terms]
@@ -154,16 +178,11 @@ class _Quantizer:
         for (integer, factor), width in zip(terms, widths, strict=True):
             value = self._value((factor * unit * 2.0 ** (width + bool(integer))).astype(I32))
             if integer:
-                value = self._wide_product(op("shl", self._value(integer), 31 - width), value)[1]
+                value = self._floats.wide_product(op("shl", self._value(integer), 31 - width), value)[1]
             total = op("add", total, value)
         count, almost_half = self._value(places), self._value(apply("shl", 1, places - 1) - 1)
         is_odd = op("and", op("ashr", total, count), 1)
         return op("ashr", op("add", op("add", total, almost_half), is_odd), count)
-
-    def _wide_product(self, left: Value, right: Value) -> list[Value]:
-        operands = [hvx.words(self._fn, value) for value in (left, right)]
-        even = hvx.instruction(self._fn, "vmpyewuh.64", *operands, result=hvx.PAIR)
-        return hvx.halves(self._fn, "vmpyowh.64.acc", even, *operands)
 
     def _varies(self, node: Expr) -> bool:
         return self._code.varies(node, self._point)
@@ -172,30 +191,17 @@ class _Quantizer:
         """Of any expression, ours included. What depends on single numbers alone is computed only once."""
         code = self._code
         code.analysis.include([node])
-        if all(part.buffer in code.frame.inputs and part.buffer.size == 1 if isinstance(part, Load)
-               else isinstance(part, (Apply, Const)) for part in expr.walk(node)):  # fmt: skip
-            return code.once(node)
-        return code.value(node, self._point)
+        is_fixed = all(map(self._is_fixed, expr.walk(node)))
+        return code.once(node) if is_fixed else code.value(node, self._point)
 
-    def _op(self, name: str, left: Value | int, right: Value | int) -> Value:
-        operands = [i32(x) if isinstance(x, int) else x for x in (left, right)]
-        first, second = (lanes.splat(self._fn, operand, hvx.WORD_LANES) for operand in operands)
-        if name in ("smin", "smax"):
-            return arithmetic.intrinsic(self._fn, name, first, second)
-        return self._fn.binary(name, first, second)
+    def _is_fixed(self, node: Expr) -> bool:
+        if isinstance(node, Load):
+            return node.buffer in self._code.frame.inputs and node.buffer.size == 1
+        return isinstance(node, (Apply, Const))
 
 
 def _times(left: Expr, right: Expr) -> Expr:
     return right if left is _ONE else left if right is _ONE else left * right
-
-
-def _decomposed(bits: Expr) -> list[Expr]:
-    """A float as `mantissa * 2 ** (shift - 32 - _FRACTION_BITS)`, and the bounds of what can be shifted."""
-    power = (apply("shr", bits, 23) & 255) - (157 - 32 - _FRACTION_BITS)
-    size = apply("shr", apply("shl", bits & 0x7FFFFF, 7) | 1 << 30, apply("max", -power, 0))
-    shift = apply("min", apply("max", power, 0), 30)
-    limit = apply("shr", 2**31 - 1, shift)
-    return [apply("select", bits < 0, -size, size), shift, limit, -limit]
 
 
 def _magnitude(node: Expr) -> float:
