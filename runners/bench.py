@@ -13,7 +13,8 @@ from tracetune.runners.checking import Checker
 from tracetune.runners.compiling import SYMBOL, Binary, unpack
 from tracetune.runners.faults import Cause, Failed, Unmeasurable
 from tracetune.runners.reference import make_reference
-from tracetune.runners.timing import Stopwatch
+from tracetune.runners.timing import Stopwatch, start_threads
+from tracetune.runners.yardstick import Yardstick
 from tracetune.runtime.native import Library, make_context
 
 _KEPT_BYTES = 2 << 30
@@ -25,9 +26,11 @@ class _Bench:
     def __init__(self, packed: bytes) -> None:
         self.job, static = unpack(packed)
         self.context = make_context(pool_object(host()), self.job.threads)
+        start_threads(self.context)
         self.reference = make_reference(static)
         self.checker = Checker(self.reference)
         self.stopwatch = Stopwatch(static, self.reference, self.job)
+        self.yardstick = Yardstick(self.stopwatch, self.context)
         self._elsewhere: dict[tuple[int, ...], Checker | None] = {}
 
     @property
@@ -72,7 +75,7 @@ def measure(packed: bytes, binary: Binary, best: float | None) -> float:
     if best is not None and seconds > _HOPELESS_FACTOR * best + _HOPELESS_SECONDS:
         return seconds
     bench.stopwatch.reserve_scratch(binary.scratch[bench.job.sizes])
-    return bench.stopwatch.first_look(library.address(SYMBOL), bench.context, best)
+    return bench.yardstick.first_look(library, best)
 
 
 def verify(packed: bytes, binary: Binary) -> None:
@@ -95,7 +98,7 @@ def time_in_turns(packed: bytes, binaries: Sequence[Binary]) -> list[float]:
         return []
     bench, libraries = _bench(packed), [_load(binary) for binary in binaries]
     bench.stopwatch.reserve_scratch(max(binary.scratch[bench.job.sizes] for binary in binaries))
-    return bench.stopwatch.in_turns([library.address(SYMBOL) for library in libraries], bench.context)
+    return bench.yardstick.in_turns(libraries)
 
 
 def _bench(packed: bytes) -> _Bench:

@@ -45,7 +45,7 @@ def emit_visit(caller: FunctionBuilder, context: Value, description: Value) -> N
         task.loop(task.binary("mul", begin, lines), task.binary("mul", end, lines), touch)
 
     task.loop(i64(0), task.load("i64", table), visit_tensor)
-    task.line(f"ret {i32(0)}")
+    task.ret(i32(0))
 
     def visit() -> None:
         threads = caller.load("i64", caller.offset(context, i64(1), "i64"))

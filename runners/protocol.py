@@ -33,6 +33,8 @@ class Job:
     model_weight_bytes: int = 0
     # Whether other kernels write its inputs and read its outputs.
     among_others: bool = False
+    # The positions of the inputs that are the arrays of the model's caller, who need not align them.
+    from_caller: frozenset[int] = frozenset()
 
 
 class Runner(Protocol):

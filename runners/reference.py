@@ -90,7 +90,8 @@ def make_reference(kernel: Kernel) -> Reference:
     best: Reference | None = None
     reason = ""
     for floats, integers in itertools.product(
-        _FLOAT_RANGES[: None if has_floats else 1], _INTEGER_RANGES[: None if has_integers else 1]
+        _FLOAT_RANGES if has_floats else _FLOAT_RANGES[:1],
+        _INTEGER_RANGES if has_integers else _INTEGER_RANGES[:1],
     ):
         try:
             inputs = _draw_inputs(kernel, floats, integers)

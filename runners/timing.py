@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tracetune.base.target import host
-from tracetune.codegen.llvm.builder import ModuleBuilder, Value, Values, i32, i64
+from tracetune.codegen.llvm.builder import NULL, ModuleBuilder, Value, Values, i32, i64
 from tracetune.codegen.llvm.machine import compile_object
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.loop.traffic import streamed_weights
@@ -34,6 +34,9 @@ _CONFIRM_SECONDS = 0.02
 _CONFIRM_ROUNDS = (3, 30)
 _MOST_COPIES = 1024
 _MOST_COLD_BYTES = 256 << 20
+# Where malloc, and so NumPy, starts a large array. Wide loads from there straddle two cache lines.
+_CALLERS_OFFSET = 16
+_THREAD_START_SECONDS = 3e-3
 
 
 class Stopwatch:
@@ -52,9 +55,12 @@ class Stopwatch:
         self._slots = np.zeros((max(copies, 1), len(arrays) + 1), np.int64)
         places = [(0, n) for n in range(len(arrays)) if not rotates[n]]
         places += [(row, n) for row in range(len(self._slots)) for n in range(len(arrays)) if rotates[n]]
-        offsets = [0, *itertools.accumulate(round_up(arrays[n].nbytes, ALIGNMENT) for _, n in places)]
-        self._memory = aligned_bytes(offsets[-1])
-        for (row, n), offset in zip(places, offsets, strict=False):
+        shifts = [_CALLERS_OFFSET * (n in job.from_caller) for n in range(len(arrays))]
+        rooms = (round_up(shifts[n] + arrays[n].nbytes, ALIGNMENT) for _, n in places)
+        starts = [0, *itertools.accumulate(rooms)]
+        self._memory = aligned_bytes(starts[-1])
+        for (row, n), start in zip(places, starts, strict=False):
+            offset = start + shifts[n]
             self._memory[offset : offset + arrays[n].nbytes] = arrays[n].reshape(-1).view(np.uint8)
             self._slots[row if rotates[n] else slice(None), n] = self._memory.ctypes.data + offset
         tensors = [
@@ -78,10 +84,12 @@ class Stopwatch:
             self._scratch[:] = 0
             self._slots[:, -1] = self._scratch.ctypes.data
 
-    def first_look(self, function: int, context: Context, best: float | None) -> float:
+    def first_look(
+        self, function: int, context: Context, best: float | None, most_samples: int = _FIRST_LOOK_SAMPLES
+    ) -> float:
         calls = self._calls_per_sample(function, context)
         samples = [self._sample(function, context, calls)]
-        while len(samples) < _FIRST_LOOK_SAMPLES:
+        while len(samples) < most_samples:
             spent = sum(samples) * calls
             is_slow = best is not None and min(samples) > _CLEARLY_SLOW * best
             if spent > (_FIRST_LOOK_SECONDS / 5 if is_slow else _FIRST_LOOK_SECONDS) and (
@@ -89,12 +97,12 @@ class Stopwatch:
             ):
                 break
             samples.append(self._sample(function, context, calls))
-        # Disturbances only ever add time, but the very lowest may be luck.
-        return sorted(samples)[len(samples) // 4]
+        return lower_quartile(samples)
 
     def in_turns(self, functions: Sequence[int], context: Context) -> list[float]:
         """Compares within each round, so that a change of the machine's speed favours nobody."""
         counts = [self._calls_per_sample(function, context) for function in functions]
+        is_short = max(counts) > 1 or self._sample(functions[0], context, 1) < _FIRST_LOOK_SECONDS
         rounds: list[list[float]] = []
         end = time.perf_counter() + _CONFIRM_SECONDS * len(functions)
         while len(rounds) < _CONFIRM_ROUNDS[0] or (
@@ -102,12 +110,13 @@ class Stopwatch:
         ):
             rounds.append([])
             for function, calls in zip(functions, counts, strict=True):
-                if calls > 1:  # Brings the code, and the data as this schedule shares it out, back in.
+                # Brings the code, and the data as this schedule shares it out, back in.
+                if is_short and len(functions) > 1:
                     self._sample(function, context, 1 + calls // 8)
                 rounds[-1].append(self._sample(function, context, calls))
         paces = [statistics.geometric_mean(samples) for samples in rounds]
         relative = np.median(np.array(rounds) / np.array(paces)[:, None], axis=0)
-        return (relative * sorted(paces)[len(paces) // 4]).tolist()
+        return (relative * lower_quartile(paces)).tolist()
 
     def _calls_per_sample(self, function: int, context: Context) -> int:
         """Also warms the caches up, and wakes the threads."""
@@ -141,6 +150,19 @@ class Stopwatch:
         return seconds / calls
 
 
+def lower_quartile(seconds: Sequence[float]) -> float:
+    """Disturbances only ever add time, but the very lowest may be luck."""
+    return sorted(seconds)[len(seconds) // 4]
+
+
+def start_threads(context: Context) -> None:
+    """A new thread queues on its creator's core. Once it has slept, it is woken on another."""
+    nothing = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 4)(lambda *_: 0)
+    parallel_for = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+    parallel_for(context.parallel_for)(ctypes.addressof(context), nothing, None, context.threads)
+    time.sleep(_THREAD_START_SECONDS)
+
+
 @functools.cache
 def _cold_bytes() -> int:
     """Rotating through more than twice the last cache makes nothing colder."""
@@ -164,12 +186,12 @@ def _repeater() -> ctypes._CFunctionType:
             function.call("i32", kernel.text, context, arguments)
 
         neighbours.emit_visit(function, context, tensors)
-        function.branch(function.compare("icmp ne", kernel, Value("ptr", "null")), run)
+        function.branch(function.compare("icmp ne", kernel, NULL), run)
         following = function.binary("add", row, i64(1))
         return [function.select(function.compare("icmp eq", following, rows), i64(0), following)]
 
     function.loop(i64(0), calls, call, [first_row])
-    function.line(f"ret {i32(0)}")
+    function.ret(i32(0))
     library = Library([compile_object(str(module), host())], ["repeat"])
     keep_loaded(library)
     return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 8)(library.address("repeat"))

@@ -49,7 +49,7 @@ class TaskTuner:
     ) -> None:
         self.task, self._job, self._recorder, self._records = task, job, recorder, records
         self._rules, self._model, self._seed = rules, model, seed
-        self.is_started = False
+        self.is_started, self._is_measurable = False, True
         # Why it gets no more trials, once that is so.
         self.note = ""
         self.trials = self.failed = self.earlier_trials = 0
@@ -72,8 +72,8 @@ class TaskTuner:
         return Standings(self.task, self._job, self._recorder, self._search.default)
 
     @property
-    def has_challengers(self) -> bool:
-        return self.is_started and bool(self.standings.challengers)
+    def needs_confirming(self) -> bool:
+        return self.is_started and self._is_measurable and not self.standings.is_settled
 
     @property
     def best_cost(self) -> float | None:
@@ -93,7 +93,7 @@ class TaskTuner:
     @property
     def seconds_to_confirm(self) -> float:
         """Kept in hand, so that the last gains are not lost when time runs out."""
-        return _CONFIRM_TRIALS * self.seconds_per_trial * self.has_challengers
+        return _CONFIRM_TRIALS * self.seconds_per_trial * self.needs_confirming
 
     def run_round(self, count: int, deadline: float) -> None:
         try:
@@ -115,7 +115,7 @@ class TaskTuner:
         try:
             results = self.standings.confirm(deadline, guests)
         except Unmeasurable as error:
-            self.note, self.standings.challengers = str(error), []
+            self.note, self._is_measurable, self.standings.challengers = str(error), False, []
             return
         self._confirmed_at = self.trials
         for candidate, result in results:

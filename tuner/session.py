@@ -11,7 +11,7 @@ from tracetune.base.errors import DatabaseError
 from tracetune.base.target import Target
 from tracetune.database.database import Database
 from tracetune.database.records import SessionState, TargetRecord
-from tracetune.runners.protocol import Job, Runner
+from tracetune.runners.protocol import Runner
 from tracetune.schedules.search.space import Rule
 from tracetune.tuner import allocation, history
 from tracetune.tuner.allocation import Budget
@@ -89,9 +89,7 @@ class Session:
         for task in tunable:
             if (task.key, task.sizes) not in self._tuners:
                 among_others = task.calls > 1 or any(other.key != task.key for other in tasks)
-                job = Job(
-                    task.kernel, task.sizes, setup.target, setup.threads, self._weight_bytes, among_others
-                )
+                job = task.job(setup.target, setup.threads, self._weight_bytes, among_others)
                 own = [r for r in records[task.key] if r.target == target and r.workload.sizes == task.sizes]
                 tuner = TaskTuner(task, job, recorder, own, setup.rules, setup.cost_model, setup.seed)
                 self._tuners[task.key, task.sizes] = tuner
@@ -106,7 +104,7 @@ class Session:
         # Confirming may take less time than was kept for it, and the search gets the rest.
         while self._search(tuners, budget):
             for tuner in sorted(tuners, key=allocation.weights(tuners).__getitem__, reverse=True):
-                if tuner.has_challengers:
+                if tuner.needs_confirming:
                     tuner.confirm(self._budget.deadline)
                     self._report()
         if budget.trials_left(self._trials) <= 0:

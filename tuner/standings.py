@@ -18,6 +18,9 @@ from tracetune.tuner.tasks import Task
 _CHALLENGERS = 3
 # First looks scatter, so one that is a little behind the holder may yet be ahead.
 _CLOSE_BEHIND = 1.01
+# The fastest of several re-timings is partly luck, so the default and then the holder keep their place
+# against one that is ahead by less than this.
+_MARGINS = (0.015, 0.005)
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,13 @@ class Standings:
         self.holder_cost: float | None = None
         self.challengers: list[tuple[float, Candidate]] = []
         self._default_failed = False
+        self._has_defended = False
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether no trace is close behind the holder, and that has beaten the default at two times."""
+        is_default = self.holder is None or self.holder.fingerprint == self.default.fingerprint
+        return not self.challengers and (is_default or self._has_defended)
 
     @property
     def best_cost(self) -> float | None:
@@ -73,13 +83,22 @@ class Standings:
         if len(found) < len(field):
             return []
         results = list(zip(field, found, strict=True))
-        winner, fastest = min(results, key=lambda pair: pair[1].cost or math.inf)
+        winner, fastest = min(results, key=lambda pair: (pair[1].cost or math.inf) * self._favour(pair[0]))
+        self._has_defended = self.holder is not None and winner.fingerprint == self.holder.fingerprint
         self.holder, self.holder_cost = winner if fastest.cost else None, fastest.cost
         self._commit([self._trial(c, result, "won" if c is self.holder else "lost") for c, result in results])
         if not self._default_failed:
             self.default_cost, self._default_failed = found[0].cost, found[0].cost is None
         self.challengers = []
         return results
+
+    def _favour(self, candidate: Candidate) -> float:
+        """Only a clock scatters. A count, such as of packets, is taken as it is."""
+        if self._recorder.runner.unit == "seconds":
+            for incumbent, margin in zip((self.default, self.holder), _MARGINS, strict=True):
+                if incumbent and incumbent.fingerprint == candidate.fingerprint:
+                    return 1 - margin
+        return 1
 
     def _commit(self, trials: Sequence[Trial]) -> None:
         if trials:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tracetune.base.errors import Error
 from tracetune.base.target import Target
 from tracetune.database.records import Use, Workload
-from tracetune.ir.graph.nodes import KernelCall, Module
+from tracetune.ir.graph.nodes import KernelCall, Module, Value, View
 from tracetune.ir.graph.operands import all_bindings
 from tracetune.ir.loop import traffic
 from tracetune.ir.loop.evaluate import static_shape
@@ -17,6 +17,7 @@ from tracetune.ir.loop.grid import extent_of
 from tracetune.ir.loop.kernel import Kernel, Stage
 from tracetune.ir.loop.key import kernel_key
 from tracetune.ir.script.printer import show
+from tracetune.runners.protocol import Job
 from tracetune.schedules.search.space import Space
 from tracetune.tuner.shapes import sizes_of
 
@@ -30,6 +31,8 @@ class Task:
     calls: int = 0
     # The model's names for the calls.
     layers: list[str] = field(default_factory=list)
+    # The positions of the inputs that are the model's own, in some call.
+    from_caller: frozenset[int] = frozenset()
 
     @property
     def key(self) -> str:
@@ -76,6 +79,9 @@ class Task:
         """Enough to tell heavy tasks from light ones, before any has a search space."""
         return _CALL_SECONDS + self.flops / _FLOPS_A_SECOND + self.workload.bytes_moved / _BYTES_A_SECOND
 
+    def job(self, target: Target, threads: int, weight_bytes: int, among_others: bool = False) -> Job:
+        return Job(self.kernel, self.sizes, target, threads, weight_bytes, among_others, self.from_caller)
+
     def why_not_tensorized(self, target: Target | str = "native") -> dict[str, str]:
         """The reason, for each reduction that no intrinsic of `target` can run."""
         return Space(self.static, Target.parse(target), 1).why_not_tensorized()
@@ -112,6 +118,7 @@ def extract_tasks(module: Module, combinations: Iterable[Mapping[str, int]]) -> 
         for binding in all_bindings(function)
         if isinstance(binding.value, KernelCall)
     ]
+    given = _callers_arrays(module)
     tasks: dict[tuple[str, tuple[int, ...]], Task] = {}
     kernels: dict[str, Kernel] = {}
     for axes in combinations:
@@ -120,7 +127,17 @@ def extract_tasks(module: Module, combinations: Iterable[Mapping[str, int]]) -> 
             task = tasks.setdefault((key, sizes), Task(kernels.setdefault(key, call.kernel), sizes))
             task.calls += 1
             task.layers.append(name)
+            task.from_caller |= {n for n, argument in enumerate(call.args) if argument in given}
     return list(tasks.values())
+
+
+def _callers_arrays(module: Module) -> set[Value]:
+    main = module.functions["main"]
+    given: set[Value] = set(main.params)
+    for binding in all_bindings(main):
+        if isinstance(binding.value, View) and binding.value.source in given:
+            given.add(binding.var)
+    return given
 
 
 def weight_bytes(tasks: Sequence[Task]) -> int:

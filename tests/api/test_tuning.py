@@ -93,6 +93,35 @@ def test_luck_does_not_make_a_winner(db):
     assert best.cost == min(trial.cost for trial in all_trials(db) if trial.verdict)
 
 
+@pytest.mark.parametrize(("cost", "default_holds"), [(0.995, True), (0.95, False)])
+def test_a_gain_within_the_clocks_scatter_leaves_the_default(db, cost, default_holds):
+    class Clock(PretendRunner):
+        unit = "seconds"
+
+        def cost(self, job, trace):
+            return 1.0 if trace.fingerprint == self.measured[0][2] else cost
+
+    tt.tune(dense(64), db, trials=16, runner=Clock())
+    assert db.best()[0].is_default == default_holds
+
+
+def test_a_winner_of_one_moment_must_win_again_at_the_end(db):
+    class Changing(PretendRunner):
+        def cost(self, job, trace):
+            if trace.fingerprint == self.measured[0][2]:
+                return 1.0
+            return 0.8 if len(self.measured) <= 16 else 1.2
+
+    runner = Changing()
+    tt.tune(dense(64), db, trials=40, runner=runner)
+    assert len(runner.confirmed) > 1 and db.best()[0].is_default
+
+
+def test_the_callers_arrays_are_told_from_those_of_other_kernels():
+    first, second = tt.tasks(two_layers()[0])
+    assert first.from_caller == {0} and not second.from_caller
+
+
 def test_a_winner_that_fails_its_thorough_check_is_not_used(db):
     default = tt.coverage(dense(64), db).kernels[0].versions[0].trace
     runner = PretendRunner(

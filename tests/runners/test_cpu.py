@@ -20,6 +20,8 @@ from tracetune.runners.compiling import SYMBOL, Binary
 from tracetune.runners.cpu import CpuRunner
 from tracetune.runners.faults import OutOfTime, Unmeasurable
 from tracetune.runners.protocol import Job
+from tracetune.runners.reference import make_reference
+from tracetune.runners.timing import Stopwatch
 from tracetune.runners.worker import Worker
 from tracetune.schedules.trace import Trace
 
@@ -104,6 +106,13 @@ def test_confirming_finds_what_a_first_look_cannot(runner, by_hand):
     right, reads_before = runner.confirm(by_hand, field[::2])
     (only_ten,) = runner.confirm(by_hand, [RIGHT])
     assert right.cost > 0 and only_ten.failure == "crash" and reads_before.failure == "crash"
+
+
+def test_a_callers_array_is_timed_as_numpy_aligns_it():
+    kernel = dense(8)
+    job = Job(kernel, (), host(), 1, from_caller=frozenset([0]))
+    (slots,) = Stopwatch(kernel, make_reference(kernel), job)._slots
+    assert (slots[:3] % 64).tolist() == [16, 0, 0]
 
 
 def test_a_trace_that_does_not_replay_is_a_failure(runner):
