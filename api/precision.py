@@ -16,7 +16,9 @@ from tracetune.base.errors import UsageError
 from tracetune.base.target import Target
 from tracetune.ir import symbolic
 from tracetune.ir.graph.nodes import Module
-from tracetune.ir.passes.precision import FLOAT32, FORMS, LowerPrecision, find_layers, with_switches
+from tracetune.ir.passes.precision.forms import FORMS
+from tracetune.ir.passes.precision.layers import find_layers
+from tracetune.ir.passes.precision.rewrite import FLOAT32, LowerPrecision, plan_for, with_switches
 from tracetune.runtime.model import Model
 from tracetune.samples import Samples, SampleSource
 from tracetune.sources import ModelSource, read_program
@@ -64,16 +66,22 @@ def with_precision(
     _check_options(precision, tolerance, inputs, target)
     program = read_program(model)
     module = replace(program.module, attrs={**program.module.attrs, "name": program.name})
-    plan, error = (precision or FLOAT32,) * len(find_layers(module)), None
+    plan, error = plan_for(find_layers(module), precision or FLOAT32, target), None
     if inputs is not None:
         search = _Search(module, Samples(inputs, module), build)
         if tolerance is not None:
-            plan = search.fastest([precision] if precision else list(FORMS), tolerance)
+            plan = search.fastest(_allowed(precision), tolerance)
         error = search.error(plan)
     report = PrecisionReport(dict(Counter(plan)), error, tolerance and float(tolerance))
     return replace(
         LowerPrecision(plan)(module), attrs={**module.attrs, _ATTRIBUTE: json.dumps(asdict(report))}
     )
+
+
+def _allowed(precision: str | None) -> Sequence[str]:
+    if precision is None:
+        return list(FORMS)
+    return ["int16", "int8"] if precision == "int8" else [precision]
 
 
 def _check_options(
@@ -105,7 +113,7 @@ class _Search:
 
     def fastest(self, precisions: Sequence[str], tolerance: float) -> Plan:
         uniform = {name: self._uniform(name) for name in (FLOAT32, *precisions)}
-        seconds = self._time(list(uniform.values()))
+        seconds = self._time([*uniform.values(), *(plan_for(self._layers, name) for name in precisions)])
         passing = [plan for plan in seconds if plan == uniform[FLOAT32] or self.error(plan) <= tolerance]
         if (best := min(seconds, key=seconds.__getitem__)) in passing:
             return best

@@ -1,11 +1,14 @@
 """MiniLM and DistilBERT at 128 tokens in each precision, beside the peers in float32 and in their int8.
 
-python -m benchmarks.precision [MODEL...] [--time SECONDS]
+python -m benchmarks.precision [MODEL...] [--time SECONDS] [--target x86-64-v3]
+
+With that target OpenVINO is held to AVX2 too. ONNX Runtime has no such switch, so it is left out.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -25,7 +28,7 @@ from tracetune.cli.output import cost, ratio
 
 LENGTH = 128
 NAMES = ("minilm", "distilbert")
-PRECISIONS = ("float32", "bf16", "int8")
+PRECISIONS = ("float32", "bf16", "int16", "int8")
 HEADINGS = ["engine", "time", "best float32 peer / this", "least cosine, sentences", "least cosine, tokens"]
 SENTENCES = [
     "The ferry was cancelled because of fog, so we spent the night in the harbour.",
@@ -64,19 +67,21 @@ def least_cosine(a: list[np.ndarray], b: list[np.ndarray]) -> str:
     return f"{np.min((x * y).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1)):.5f}"
 
 
-def compare(name: str, tuning_seconds: float, folder: Path) -> None:
+def compare(name: str, tuning_seconds: float, target: str, folder: Path) -> None:
     prepared = next(case for case in MODELS if case.name == name).prepare(folder)
     samples, threads = encoded(list(next(iter(prepared.inputs.values())))), thread_count()
     shapes = {axis: [1 if "batch" in axis else LENGTH] for axis in prepared.shapes}
     module, db = tt.from_onnx(prepared.path), tt.Database(folder / "runs.db", create=True)
     quantize_dynamic(prepared.path, folder / "int8.onnx", per_channel=True)
-    entrants = {}
-    for peer, loader in engines.PEERS.items():
+    entrants, peers = {}, engines.PEERS if target == "native" else {"OpenVINO": engines.openvino}
+    for peer, loader in peers.items():
         entrants |= {peer: (loader, prepared.path), f"{peer}, dynamic int8": (loader, folder / "int8.onnx")}
     for precision in PRECISIONS:
         if tuning_seconds:
-            tt.tune(module, db, shapes=shapes, time=tuning_seconds, precision=precision)
-        tt.build(module, db, shapes=shapes, precision=precision).save(folder / f"{precision}.tt")
+            tt.tune(module, db, target=target, shapes=shapes, time=tuning_seconds, precision=precision)
+        tt.build(module, db, target=target, shapes=shapes, precision=precision).save(
+            folder / f"{precision}.tt"
+        )
         entrants[f"tracetune, {precision}"] = engines.tracetune, folder / f"{precision}.tt"
     running = {label: engines.Engine() for label in entrants}
     tokens = {
@@ -85,8 +90,8 @@ def compare(name: str, tuning_seconds: float, folder: Path) -> None:
     seconds = timing.best_in_turns(
         {label: partial(x.time, timing.ROUND_SECONDS) for label, x in running.items()}
     )
-    best, exact = min(seconds[peer] for peer in engines.PEERS), tokens["ONNX Runtime"]
-    markdown.print_headings(f"{name} on {tt.Target.parse().name}, {threads} threads", HEADINGS)
+    best, exact = min(seconds[peer] for peer in peers), tokens[next(iter(peers))]
+    markdown.print_headings(f"{name} on {tt.Target.parse(target).name}, {threads} threads", HEADINGS)
     for label, engine in running.items():
         engine.close()
         means = ([x.mean(0) for x in states] for states in (tokens[label], exact))
@@ -101,12 +106,15 @@ def main() -> None:
     parser.add_argument(
         "--time", type=float, default=30, help="seconds of tuning for each precision; 0 for none"
     )
+    parser.add_argument("--target", choices=["native", "x86-64-v3"], default="native")
     arguments = parser.parse_args()
+    if arguments.target != "native":
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
     if unknown := [name for name in arguments.models if name not in NAMES]:
         parser.error(f"no model is called {', '.join(unknown)}")
     for name in arguments.models or NAMES:
         with tempfile.TemporaryDirectory() as folder:
-            compare(name, arguments.time, Path(folder))
+            compare(name, arguments.time, arguments.target, Path(folder))
 
 
 if __name__ == "__main__":

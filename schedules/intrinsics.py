@@ -43,6 +43,10 @@ class Intrinsic:
         """How many terms it adds to each result."""
         return int(str(self.stage.reduce_axes[0].extent)) if self.stage.reduce_axes else 1
 
+    @property
+    def instructions(self) -> int:
+        return sum(not text.startswith(("bitcast", "extractelement")) for _, text in self.code)
+
 
 INTRINSICS: dict[str, Intrinsic] = {}
 
@@ -154,7 +158,31 @@ def _dot_bfloat16() -> None:
     register_intrinsic("dot_bfloat16_avx512", define(dot, inputs), code, ["avx512bf16"])
 
 
+def _dot_int16(name: str, lanes: int, callee: str, feature: str) -> None:
+    """VNNI's instruction accumulates. The older one only adds the two products."""
+
+    def dot(a: Buffer, b: Buffer) -> Buffer:
+        wide = DType.INT32
+        return reduce("sum", (lanes,), (2,), lambda j, k: a[k].astype(wide) * b[j, k].astype(wide))
+
+    words, halves = f"<{lanes} x i32>", f"<{lanes * 2} x i16>"
+    lines = [f"%x = bitcast {words} %a to {halves}", f"%y = bitcast {words} %b to {halves}"]
+    if "vnni" in feature:
+        lines.append(f"%sum = call {words} @{callee}({words} %acc, {halves} %x, {halves} %y)")
+    else:
+        lines += [
+            f"%pair = call {words} @{callee}({halves} %x, {halves} %y)",
+            f"%sum = add {words} %acc, %pair",
+        ]
+    inputs = [Buffer("a", (2,), DType.INT16), Buffer("b", (lanes, 2), DType.INT16)]
+    register_intrinsic(f"dot_int16_{name}", define(dot, inputs), "\n".join(lines), [feature])
+
+
 def _register_built_in() -> None:
+    _dot_int16("avx2", 8, "llvm.x86.avx2.pmadd.wd", "avx2")
+    _dot_int16("avx512", 16, "llvm.x86.avx512.pmaddw.d.512", "avx512bw")
+    _dot_int16("avxvnni", 8, "llvm.x86.avx512.vpdpwssd.256", "avxvnni")
+    _dot_int16("avx512vnni", 16, "llvm.x86.avx512.vpdpwssd.512", "avx512vnni")
     _dot_bfloat16()
     for lanes in (4, 8, 16):
         _fma(lanes)

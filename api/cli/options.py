@@ -40,7 +40,9 @@ Shapes = Annotated[
     ),
 ]
 Threads = Annotated[int | None, Option(metavar="N", help="Default: the cores that this process may use.")]
-Precision = Annotated[str | None, Option(metavar="P", help="Run a float32 model's products in int8 or bf16.")]
+Precision = Annotated[
+    str | None, Option(metavar="P", help="Run a float32 model's products in int8, int16 or bf16.")
+]
 Tolerance = Annotated[
     float | None,
     Option(metavar="E", help="Lower the precision layer by layer, while outputs stay within E of float32."),

@@ -48,6 +48,8 @@ def _initialize() -> None:
     binding.initialize_all_asmprinters()
     # This pass, which regroups unaligned HVX accesses, aborts on valid code.
     binding.set_option("tracetune", "-hexagon-vector-combine=false")
+    # This one regroups the integer sums of an unrolled tile, which then no longer fits in the registers.
+    binding.set_option("tracetune", "-x86-machine-combiner=false")
     # A packet that stores a word and loads it back gets the old value under QEMU 7.2.
     binding.set_option("tracetune", "-slot1-store-slot0-load=false")
 

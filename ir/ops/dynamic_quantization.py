@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tracetune.base.dtypes import DType
 from tracetune.ir.graph.operator import operator
 from tracetune.ir.loop.define import compute, make_reducer, reduce_tuple
 from tracetune.ir.loop.expr import Buffer, Expr, apply, const
-from tracetune.ir.ops.reduction import Rows
-from tracetune.ir.ops.scalars import clipped, select
-from tracetune.ir.ops.sizes import require_rank
+from tracetune.ir.ops.reduction import Position, Rows
+from tracetune.ir.ops.scalars import checked_index, clipped, select
+from tracetune.ir.ops.sizes import require_rank, require_shape
+from tracetune.ir.symbolic import Axis, Dim
+
+Element = Callable[[Position], Expr]
+
+# The least normal float32. The reciprocal of a smaller number may overflow.
+_SMALLEST_SCALE = 2.0**-126
 
 
 @operator
@@ -29,29 +35,66 @@ def dynamic_parameters(x: Buffer) -> tuple[Buffer, Buffer]:
 @operator
 def quantize_rows(x: Buffer) -> tuple[Buffer, Buffer, Buffer]:
     """Like `quantize_dynamically`, with a scale and a zero point for each row. They keep the last axis."""
+    return _by_rows(x.shape, x.__getitem__)
+
+
+@operator
+def quantize_rows_except(x: Buffer, ordinary: Buffer, channels: Buffer) -> tuple[Buffer, ...]:
+    """`quantize_rows` of `x * ordinary`, and then `channels` of `x`, which that mask should clear."""
     require_rank(x.shape, 1)
-    rows = Rows.of(x.shape, [-1], keepdims=True)
-    scale, zero = _parameters(*_bounds(rows, x, x))
+    require_shape(ordinary.shape, x.shape[-1:], "the mask")
+    require_shape(channels.shape, (channels.size,), "the channels")
+
+    def apart(*i: Axis) -> Expr:
+        return x[*i[:-1], checked_index(channels[i[-1]], x.shape[-1], channels.size)]
+
+    rest = _by_rows(x.shape, lambda at: x[at] * ordinary[at[-1]])
+    return *rest, compute((*x.shape[:-1], channels.size), apart, "apart")
+
+
+@operator
+def quantize_to_int16(x: Buffer, *, limit: int, by_rows: bool) -> tuple[Buffer, Buffer]:
+    """`x` as int16 from -`limit` to `limit`, and the scale: that of each row, or one for all."""
+    require_rank(x.shape, 1)
+    rows = Rows.of(x.shape, [-1] if by_rows else None, keepdims=True)
+    peak = rows.reduce("max", lambda at: apply("abs", x[at]), "peak")
+
+    def step(*i: Axis) -> Expr:
+        return apply("max", peak[i] / limit, _SMALLEST_SCALE)
+
+    scale = compute(rows.shape, step, "scale")
+    inverse = compute(rows.shape, lambda *i: 1 / step(*i), "reciprocal")
+
+    def value(*i: Axis) -> Expr:
+        return clipped(apply("round", x[i] * inverse[rows.row(i)]), -limit, limit).astype(DType.INT16)
+
+    return compute(x.shape, value, "quantize"), scale
+
+
+def _by_rows(shape: tuple[Dim, ...], value: Element) -> tuple[Buffer, Buffer, Buffer]:
+    require_rank(shape, 1)
+    rows = Rows.of(shape, [-1], keepdims=True)
+    scale, zero = _parameters(*_bounds(rows, value, value))
     inverse = compute(rows.shape, lambda *i: 1 / scale[i], "reciprocal")
-    values = compute(x.shape, lambda *i: _byte(x[i] * inverse[rows.row(i)], zero[rows.row(i)]), "quantize")
+    values = compute(shape, lambda *i: _byte(value(i) * inverse[rows.row(i)], zero[rows.row(i)]), "quantize")
     return values, scale, zero
 
 
 def _whole_parameters(x: Buffer) -> tuple[Buffer, Buffer]:
     # Going by rows first lets each thread read the part of `x` that it has just written.
-    bounds = _bounds(Rows.of(x.shape, range(x.rank)[-1:]), x, x)
-    return _parameters(*_bounds(Rows.of(bounds[0].shape, None), *bounds))
+    lows, highs = _bounds(Rows.of(x.shape, range(x.rank)[-1:]), x.__getitem__, x.__getitem__)
+    return _parameters(*_bounds(Rows.of(lows.shape, None), lows.__getitem__, highs.__getitem__))
 
 
-def _bounds(rows: Rows, lows: Buffer, highs: Buffer) -> tuple[Buffer, ...]:
+def _bounds(rows: Rows, lows: Element, highs: Element) -> tuple[Buffer, ...]:
     """The least of 0 and `lows`, and the greatest of 0 and `highs`, for each row."""
 
     def widest(a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
         return [apply("min", a[0], b[0]), apply("max", a[1], b[1])]
 
-    reducer = make_reducer("range", [const(0, lows.dtype)] * 2, widest)
+    reducer = make_reducer("range", [const(0, lows((0,) * len(rows.full_shape)).dtype)] * 2, widest)
     return reduce_tuple(
-        reducer, rows.shape, rows.extents, lambda *i: (lows[rows.position(i)], highs[rows.position(i)])
+        reducer, rows.shape, rows.extents, lambda *i: (lows(rows.position(i)), highs(rows.position(i)))
     )
 
 

@@ -158,11 +158,11 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
         return tile
 
     # Leave registers for one row of each operand, and for what widening needs.
-    spare = 1 if form.intrinsic is None or len(form.intrinsic.code) < 4 else 4
+    spare = {1: 1, 2: 3}.get(form.intrinsic.instructions, 4) if form.intrinsic else 1
     along_reduction = form.vector >= facts.spatial
     wide = (4 if facts.registers > 16 else 2) if facts.is_contraction or along_reduction else 2
     vectors = min(ask("vectors", _up_to(VECTORS, most_vectors), wide), needed)
-    fitting = max(1, (facts.registers - vectors * (1 + (spare > 1)) - spare) // vectors)
+    fitting = max(1, (facts.registers - vectors * (1 + (spare > 3)) - spare) // vectors)
     tile = RegisterTile(form, vectors * lanes)
     if rows_axes := max(len(choice.rows) for choice in choices):
         which = ask("rows_axis", range(rows_axes), 0)

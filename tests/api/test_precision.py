@@ -8,11 +8,16 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from huggingface_hub import hf_hub_download
 from onnx_graphs import floats, runtime_results
 from qdq import float_model
 
 import tracetune as tt
+from benchmarks.precision import encoded
+from tracetune.base.target import host
 from tracetune.ir.passes.kernels.access import contraction_factors
+from tracetune.ir.passes.precision.layers import find_layers
+from tracetune.ir.passes.precision.rewrite import plan_for
 from tracetune.schedules.search.space import Space
 
 RNG = np.random.default_rng(0)
@@ -38,6 +43,8 @@ BRANCHES = float_model(
     large=floats(RNG, 512, 16),
     small=floats(RNG, 512, 1024) / 1000,
 )
+# With AVX2 but no VNNI, a request for int8 is served in int16.
+WITH_BYTES = "native" if host().features & {"avxvnni", "avx512vnni", "neon"} else "x86-64-v2"
 SAMPLE = {"x": floats(RNG, 128, 512)}
 
 
@@ -57,19 +64,54 @@ def test_bf16_rounds_the_operands_and_not_the_sums():
 
 def test_int8_scales_each_row_by_itself():
     x = floats(RNG, 5, 131) * np.array([[1e-6], [1], [1e6], [0], [np.nan]], np.float32)
-    y, exact = tt.build(DENSE, precision="int8")(x), x @ WEIGHT
+    y, exact = tt.build(DENSE, passes=tt.LowerPrecision("int8"))(x), x @ WEIGHT
     errors = np.abs(y - exact)[:3].max(1) / np.abs(exact[:3]).max(1)
     assert ((errors > 1e-4) & (errors < 0.02)).all()
     assert (y[3] == 0).all()
     assert np.isnan(y[4]).all()
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.01), ("int8", 0.04)])
+@pytest.mark.parametrize("terms", [1, 131, 20000])
+def test_int16_sums_do_not_overflow(terms):
+    weight = np.hstack([np.ones((terms, 8), np.float32), floats(RNG, terms, 9)])
+    model = float_model(f"(float[4, {terms}] x) => (y) {{ y = MatMul(x, w) }}", RNG, w=weight)
+    x = np.vstack([np.ones(terms), np.full(terms, -1e30), floats(RNG, terms) * 1e-20, np.zeros(terms)])
+    y, exact = tt.build(model, precision="int16")(x.astype(np.float32)), x @ weight
+    assert (np.abs(y - exact).max(1) <= 0.02 * np.abs(exact).max(1)).all()
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "n = LayerNormalization(x, gain, bias)",
+        "scaled = Mul(gain, x) n = Add(scaled, bias)",
+    ],
+    ids=["operator", "written out"],
+)
+def test_int8_keeps_the_outliers_of_a_norm_apart(norm):
+    gain, bias, weight = 1 + floats(RNG, 160) / 10, floats(RNG, 160) / 10, floats(RNG, 160, 40)
+    gain[[3, 77]], bias[150], weight[[3, 77, 150]] = 200, -300, weight[[3, 77, 150]] / 200
+    text = f"(float[n, 160] x) => (y, z) {{ {norm} y = MatMul(n, w) z = MatMul(n, v) }}"
+    model = float_model(text, RNG, gain=gain, bias=bias, w=weight, v=-weight)
+    built = tt.build(model, passes=tt.LowerPrecision("int8"))
+    # The results are about 13. With the outliers among the bytes, they would be off by as much.
+    assert 1e-3 < error_of(model, built, {"x": floats(RNG, 7, 160)}) < 0.6
+
+
+def test_int8_gives_way_to_int16_where_it_would_be_coarse_or_slower():
+    heavy = WEIGHT * np.where(np.arange(131) == 5, 8, 1).astype(np.float32)[:, None]
+    text = "(float[4, 131] x) => (y, z) { y = MatMul(x, even) t = Transpose(heavy) z = MatMul(x, t) }"
+    layers = find_layers(tt.from_onnx(float_model(text, RNG, even=WEIGHT, heavy=heavy.T.copy())))
+    assert plan_for(layers, "int8", tt.Target.parse("cascadelake")) == ("int8", "int16")
+    assert plan_for(layers, "int8", tt.Target.parse("x86-64-v3")) == ("int16", "int16")
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.01), ("int16", 0.001), ("int8", 0.04)])
 def test_convolutions_are_lowered_and_the_error_is_reported(precision, bound):
     feeds = {"x": floats(RNG, 2, 3, 12, 12)}
-    built = tt.build(IMAGES, precision=precision, inputs=feeds)
+    built = tt.build(IMAGES, precision=precision, inputs=feeds, target=WITH_BYTES)
     error, report = error_of(IMAGES, built, feeds), built.metadata["precision"]
-    assert 1e-4 < error / np.abs(built(**feeds)).max() < bound
+    assert bound / 400 < error / np.abs(built(**feeds)).max() < bound
     assert report["layers"] == {precision: 2}
     assert report["error"] == pytest.approx(error, abs=1e-4)
 
@@ -79,6 +121,8 @@ def test_convolutions_are_lowered_and_the_error_is_reported(precision, bound):
     [
         ("int8", "cascadelake", "int8_avx512vnni"),
         ("int8", "neoverse-n1", "int8_neon"),
+        ("int16", "cascadelake", "int16_avx512vnni"),
+        ("int16", "haswell", "int16_avx2"),
         ("bf16", "znver4", "bfloat16"),
     ],
 )
@@ -89,19 +133,37 @@ def test_layers_reach_the_dot_product_instruction(precision, target, intrinsic):
     assert intrinsic in str(space.schedule(space.default()).trace)
 
 
+def test_minilm_in_int8_keeps_the_meaning_of_sentences():
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    samples = encoded(["input_ids", "attention_mask", "token_type_ids"])
+    feeds = {name: np.vstack([sample[name][:, :48] for sample in samples]) for name in samples[0]}
+    outputs = tt.build(path, passes=tt.LowerPrecision("int8"))(**feeds), runtime_results(path, feeds)[0]
+    ours, theirs = ((states * feeds["attention_mask"][..., None]).sum(1) for states in outputs)
+    cosines = (ours * theirs).sum(1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
+    assert cosines.min() > 0.999
+
+
 @pytest.fixture
 def narrow_is_faster(monkeypatch):
     """A clock that takes no time, by which each lowered layer helps."""
 
     def seconds(self, plans):
-        return {plan: sum({"float32": 4, "bf16": 2, "int8": 1}[name] for name in plan) for plan in plans}
+        return {
+            plan: sum({"float32": 4, "bf16": 3, "int16": 2, "int8": 1}[name] for name in plan)
+            for plan in plans
+        }
 
     monkeypatch.setattr("tracetune.precision._Search._time", seconds)
 
 
 @pytest.mark.parametrize(
     ("tolerance", "layers"),
-    [(0, {"float32": 2}), (0.01, {"float32": 1, "int8": 1}), (0.4, {"bf16": 1, "int8": 1}), (9, {"int8": 2})],
+    [
+        (0, {"float32": 2}),
+        (0.002, {"float32": 1, "int8": 1}),
+        (0.4, {"int16": 1, "int8": 1}),
+        (9, {"int8": 2}),
+    ],
 )
 def test_a_tolerance_lowers_as_much_as_it_allows(tolerance, layers, narrow_is_faster):
     built = tt.build(BRANCHES, tolerance=tolerance, inputs=SAMPLE)
@@ -123,7 +185,7 @@ def test_the_command_line_tunes_and_builds_within_a_tolerance(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "int4"}, "must be float32, bf16 or int8"),
+        ({"precision": "int4"}, "one of float32, bf16, int16, int8"),
         ({"tolerance": 0.1}, "needs inputs"),
         ({"tolerance": float("nan"), "inputs": SAMPLE}, "at least 0"),
         ({"inputs": SAMPLE}, "give one of them"),

@@ -124,7 +124,8 @@ def _plan(stage: Stage, weight: Load, other: Expr, target: Target) -> Packing | 
 
 
 def _has_dot_product(dtype: DType, target: Target) -> bool:
-    return dtype in (DType.INT8, DType.UINT8) or (dtype is DType.BFLOAT16 and "avx512bf16" in target.features)
+    needed = {DType.BFLOAT16: "avx512bf16", DType.INT16: "avx2"}.get(dtype)
+    return dtype in (DType.INT8, DType.UINT8) or needed in target.features
 
 
 def _is_bare(axis: Axis, load: Load) -> bool:

@@ -160,10 +160,10 @@ def _select(call: OpCall, operands: Operands) -> Quantized | None:
 
 @_rule(manipulation.pad)
 def _pad(call: OpCall, operands: Operands) -> Quantized | None:
-    x, fill = operands[0], call.args[1:]
+    x, fills = operands[0], map(_constant, call.args[1:], operands[1:])
     if not (x and x.is_per_tensor) or x.is_sum:
         return None
-    if not all(isinstance(value, Constant) and not value.data.any() for value in fill):
+    if any(fill is None or fill.any() for fill in fills):
         return None
     return replace(x, values=call.op(x.values, Constant(x.zero), **call.attrs))
 
