@@ -11,10 +11,11 @@ import tracetune as tt
 from tracetune.base.tools import TOOLS, how_to_get
 from tracetune.cli import options, output
 
-_LIBRARIES = ("numpy", "llvmlite", "onnx", "optuna", "xgboost", "sqlalchemy")
+_LIBRARIES = ("numpy", "llvmlite", "onnx", "optuna", "xgboost-cpu", "sqlalchemy")
 # A library, what it is for, and how to get it.
 _OPTIONAL_LIBRARIES = (
     ("onnxruntime", "bench --compare", "pip install onnxruntime"),
+    ("torch", "PyTorch models", "pip install torch"),
     ("distributed", "tune --cluster", "pip install distributed"),
     ("psycopg", "PostgreSQL databases", "pip install 'psycopg[binary]'"),
 )
@@ -54,12 +55,11 @@ def _software() -> Iterator[Finding]:
     from importlib import metadata
 
     yield Finding("tracetune", True, f"{tt.__version__} on Python {platform.python_version()}")
-    distributions = metadata.packages_distributions()
     required = [(name, "tuning and building", "install tracetune again") for name in _LIBRARIES]
     for name, purpose, remedy in [*required, *_OPTIONAL_LIBRARIES]:
-        if name in distributions:
-            yield Finding(name, True, metadata.version(distributions[name][0]))
-        else:
+        try:
+            yield Finding(name, True, metadata.version(name))
+        except metadata.PackageNotFoundError:
             yield Finding(name, False, f"needed for {purpose}: {remedy}")
 
 
