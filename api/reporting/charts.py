@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -20,7 +21,6 @@ _GREY, _GRID = "rgba(135,142,153,0.55)", "rgba(135,142,153,0.2)"
 _MOST_POINTS, _MOST_KERNEL_POINTS = 3000, 500
 _MOST_DECISIONS = 12
 _LABEL_LENGTH = 30
-_LOG: dict[str, Any] = {"type": "log", "minorloglabels": "complete"}
 _UNDER = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "font": {"size": 11}}
 
 
@@ -89,10 +89,10 @@ def roofline(study: Study) -> go.Figure | None:
         hoverinfo="text+x+y",
         showlegend=False,
     )
-    rate = _axis(
-        f"operations a {_text(study.unit.removesuffix('s'))}", **_LOG, exponentformat="SI", dtick="D2"
-    )
-    return _figure([*lines, marks], _axis("operations a byte", **_LOG, dtick="D2"), rate, legend=_UNDER)
+    rates = [*(kernel.rate for kernel in kernels), *(rate for line in lines for rate in line.y)]
+    x = _axis("operations a byte", tickformat="~g", **_logarithmic([left, right]))
+    y = _axis(f"operations a {_text(study.unit.removesuffix('s'))}", tickformat=".3~s", **_logarithmic(rates))
+    return _figure([*lines, marks], x, y, legend=_UNDER)
 
 
 def predictions(study: Study) -> go.Figure | None:
@@ -110,7 +110,7 @@ def predictions(study: Study) -> go.Figure | None:
         hovertext=list(map(_label, numbers, kernels)),
         hoverinfo="text+x+y",
     )
-    axes = (_cost_axis(title, study.unit, **_LOG) for title in ("predicted", "measured"))
+    axes = (_cost_axis(title, study.unit, **_logarithmic(ends)) for title in ("predicted", "measured"))
     return _figure([diagonal, marks], *axes, showlegend=False)
 
 
@@ -130,13 +130,14 @@ def trials(kernel: Kernel, unit: str) -> go.Figure | None:
         return None
     looks = _thinned(kernel.looks, _MOST_KERNEL_POINTS)
     marks, best = (
-        go.Scatter(x=[point.number for point in points], y=[point.cost for point in points], **style)
+        go.Scatter(x=[point.number for point in points], y=[point.measured for point in points], **style)
         for points, style in [
             (looks, {"name": "candidate", "mode": "markers", "marker": {"color": _GREY, "size": 5}}),
             (kernel.steps, {"name": "best", "mode": "lines", "line": _line(_COLOURS[0], shape="hv")}),
         ]
     )
-    axes = _axis("candidates measured"), _cost_axis("cost of a call", unit, **_LOG)
+    scale = _logarithmic([*marks.y, *best.y])
+    axes = _axis("candidates measured"), _cost_axis("cost of a call", unit, **scale)
     return _figure([marks, best], *axes, showlegend=False)
 
 
@@ -164,6 +165,16 @@ def _cost_axis(title: str, unit: str, **options: Any) -> dict[str, Any]:
     if unit == "seconds":
         return _axis(title, tickformat=".3~s", ticksuffix="s", **options)
     return _axis(f"{title}, {_text(unit)}", tickformat=".3~s", **options)
+
+
+def _logarithmic(values: Sequence[float]) -> dict[str, Any]:
+    """Plotly's own labels between the powers of ten collide, and lose their unit."""
+    low, high = math.log10(min(values)), math.log10(max(values))
+    if high - low < 1:
+        return {}  # Too narrow to need it.
+    digits = (1, 2, 5) if high - low < 3 else (1,)
+    powers = range(math.floor(low), math.floor(high) + 1)
+    return {"type": "log", "tickvals": [digit * 10.0**power for power in powers for digit in digits]}
 
 
 def _line(shade: str, dash: str = "solid", **options: Any) -> dict[str, Any]:

@@ -20,13 +20,25 @@ FEWEST_LOOKS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Point:
-    """A cost, known since the wall-clock time `moment` and the kernel's `number`th candidate."""
+class Look:
+    """The first measurement of the kernel's `number`th candidate."""
+
+    number: int
+    measured: float
+    predicted: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A new best, known since the wall-clock time `moment` and the kernel's `number`th candidate.
+
+    A machine's speed drifts, so `cost` is `measured` scaled by the default's then to the default's latest.
+    """
 
     number: int
     moment: float
     cost: float
-    predicted: float | None = None
+    measured: float
 
 
 @dataclass(frozen=True)
@@ -35,9 +47,8 @@ class Kernel:
     best: Record | None
     candidates: int
     failed: int
-    # Each candidate's first measurement, and each change of the best.
-    looks: Sequence[Point]
-    steps: Sequence[Point]
+    looks: Sequence[Look]
+    steps: Sequence[Step]
     # For each decision, the share of the variation in cost that it explains.
     influence: dict[str, float]
     trace: str
@@ -51,7 +62,7 @@ class Kernel:
         firsts = [trial for trial in trials if trial.verdict is None]
         looks = [
             # The default's prediction is the analytic estimate, not the cost model's.
-            Point(number, trial.created, trial.cost, None if trial.is_default else trial.predicted)
+            Look(number, trial.cost, None if trial.is_default else trial.predicted)
             for number, trial in enumerate(firsts, 1)
             if trial.cost
         ]
@@ -85,27 +96,25 @@ class Kernel:
     @property
     def predictions(self) -> list[tuple[float, float]]:
         """Pairs of predicted and measured cost."""
-        return [(look.predicted, look.cost) for look in self.looks if look.predicted and look.predicted > 0]
+        return [(x.predicted, x.measured) for x in self.looks if x.predicted and x.predicted > 0]
 
 
-def _steps(trials: Sequence[Trial], best: Record) -> list[Point]:
-    """As the database ranks: the lowest first look, until there is a winner of re-timing.
-
-    A machine's speed drifts, so each cost is scaled by the default's at the time to the default's latest.
-    """
-    steps: list[Point] = []
-    number, is_confirmed, scale = 0, False, 1.0
+def _steps(trials: Sequence[Trial], best: Record) -> list[Step]:
+    """The winners of re-timing, since a first look may be luck. Without any, the lowest first looks."""
+    is_confirmed = any(trial.verdict == "won" for trial in trials)
+    steps: list[Step] = []
+    number, scale = 0, 1.0
     for trial in trials:
-        number += trial.verdict is None
+        if trial.verdict is None:
+            number += 1
         if trial.cost is None:
             continue
         if trial.is_default and best.default_cost:
             scale = best.default_cost / trial.cost
-        cost, has_won = scale * trial.cost, trial.verdict == "won"
-        if has_won or not steps or (not is_confirmed and cost < steps[-1].cost):
-            steps.append(Point(max(number, 1), trial.created, cost))
-        is_confirmed |= has_won
-    return [*steps, Point(max(number, 1), trials[-1].created if trials else 0.0, best.cost)]
+        cost = scale * trial.cost
+        if not steps or (trial.verdict == "won" if is_confirmed else cost < steps[-1].cost):
+            steps.append(Step(max(number, 1), trial.created, cost, trial.cost))
+    return [*steps, Step(max(number, 1), trials[-1].created if trials else 0.0, best.cost, best.cost)]
 
 
 def _influence(trials: Sequence[Trial]) -> dict[str, float]:

@@ -87,7 +87,7 @@ def test_latency_follows_the_best_and_the_clock_stops_between_sessions(db, monke
         trial("wrong", failure="crash", created=5004),
     )
     (study,) = studies(db)
-    assert dict(study.latency()) == {0: 81, 1: 81, 2: 21, 4: 51, 11: 51, 13: 41, 14: 41}
+    assert dict(study.latency()) == {0: 81, 1: 81, 4: 51, 11: 51, 13: 41, 14: 41}
     assert [(failure.cause, failure.count) for failure in study.failures] == [("crash", 2)]
 
 
