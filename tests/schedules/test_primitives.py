@@ -268,9 +268,8 @@ def test_intrinsics_are_exact_at_the_ends_of_the_range(name):
     kernel = kernel_of(lambda a, b: product(a, b, total), (3, 22), (22, 37), dtypes=dtypes)
     ends = [dtype.limits if dtype.is_integer else (-3, 5) for dtype in dtypes]
     a, b = (RNG.choice(e, x.shape).astype(x.dtype.numpy) for e, x in zip(ends, kernel.inputs, strict=True))
-    np.testing.assert_array_equal(
-        run(tensorized(kernel, intrinsic), [a, b])[0], a.astype(int) @ b.astype(int)
-    )
+    exact = (a.astype(int) @ b.astype(int)).astype(total.numpy)  # Sums of 16-bit products wrap around.
+    np.testing.assert_array_equal(run(tensorized(kernel, intrinsic), [a, b])[0], exact)
 
 
 def test_tensorize_says_what_does_not_match():
