@@ -6,6 +6,7 @@ import ctypes
 from enum import IntEnum
 
 from tracetune.codegen.device.linker import Image, link_image
+from tracetune.codegen.llvm.apart import compile_objects
 from tracetune.codegen.llvm.builder import ModuleBuilder, Value, i32, i64
 from tracetune.codegen.llvm.machine import compile_object
 from tracetune.codegen.program.emitter import Emitter
@@ -33,7 +34,7 @@ def program_objects(artifact: Artifact) -> list[bytes]:
     """The kernels and the compiled program, whichever mode the artifact is in. They need a pool."""
     objects = [artifact.boxes, *artifact.objects]
     if artifact.mode != "compiled":
-        objects.append(compile_object(program_ir(artifact.program, artifact.target), artifact.target))
+        objects += compile_objects([program_ir(artifact.program, artifact.target)], artifact.target)
     return objects
 
 

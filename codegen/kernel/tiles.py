@@ -102,7 +102,7 @@ class TileEmitter:
             flat = self._reduce(tile.reduction, points, [Point()], start * (len(points) * self.partials))
             results = self._chunks(flat, len(start))
             if self.across:
-                results = [self._across_lanes(parts) for parts in self._chunks(results, self.partials)]
+                results = self._totals([self._merged(p) for p in self._chunks(results, self.partials)])
             if tile.resume is not None:
                 before = [value for result in results for value in result]
                 resumed = fn.branch(
@@ -224,11 +224,18 @@ class TileEmitter:
         width = max(map(lanes.lanes_of, given.values()))
         return [lanes.splat(self.fn, code.value(result, Point()), width) for result in self.combiner]
 
-    def _across_lanes(self, partials: list[Values]) -> Values:
+    def _merged(self, partials: list[Values]) -> Values:
         while len(partials) > 1:
             partials = [*partials[2:], self._combine(partials[0], partials[1])]
+        return partials[0]
+
+    def _totals(self, points: Sequence[Values]) -> Sequence[Values]:
+        """For each point, its lanes combined."""
+        return [self._across_lanes(values) for values in points]
+
+    def _across_lanes(self, values: Values) -> Values:
         # Full-width swaps: LLVM 22 turns a sum of byte products by ever narrower halves into wrong code.
-        values, distance = partials[0], self.sum_lanes
+        distance = self.sum_lanes
         while distance := distance // 2:
             swapped = [lane ^ distance for lane in range(self.sum_lanes)]
             values = self._combine(values, [lanes.shuffle(self.fn, v, None, swapped) for v in values])

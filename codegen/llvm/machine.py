@@ -52,6 +52,10 @@ def _initialize() -> None:
     binding.set_option("tracetune", "-x86-machine-combiner=false")
     # A packet that stores a word and loads it back gets the old value under QEMU 7.2.
     binding.set_option("tracetune", "-slot1-store-slot0-load=false")
+    # These Hexagon passes take two fifths of the time, and find next to nothing in our code.
+    for option in ("-hexagon-bit", "-hexagon-insert", "-hexagon-loop-resched", "-rdf-opt"):
+        binding.set_option("tracetune", f"{option}=false")
+    binding.set_option("tracetune", "-disable-hexagon-amodeopt")
 
 
 def _baseline(target: Target) -> str:

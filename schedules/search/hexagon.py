@@ -30,6 +30,11 @@ def vector_price(access: Access, facts: Profile, target: Target) -> float:
     return _MULTIPLIERS if target.is_scalar(access.buffer.dtype) else 1
 
 
+def elements_per_word(facts: Profile) -> int:
+    """A plain reduction of bytes takes them a whole register at a time, so it needs a quarter as many."""
+    return 4 if len(facts.reads) == 1 and facts.reads[0].buffer.dtype.bytes == 1 else 1
+
+
 def rows_within_blocks(facts: Profile, rows_axis: int, rows: int) -> int:
     """Rows that straddle the blocks of a packed weight would each need a division for their address."""
     is_blocked = any(sum(rows_axis in dict(terms) for terms in access.dims) > 1 for access in facts.reads)

@@ -27,7 +27,13 @@ def arrange_data(
     if not (may_pad and ask("pad", (False, True), bool(form.group_axis and amounts[form.group_axis]))):
         amounts = [0] * len(amounts)
     weights = [access.buffer for access in facts.reads if access.buffer.constant]
-    if facts.is_contraction and weights and ask("prefetch", (False, True), True):
+    # Hexagon's generator drops prefetches, so there the decision would only repeat candidates.
+    if (
+        facts.is_contraction
+        and weights
+        and not sch.target.is_hexagon
+        and ask("prefetch", (False, True), True)
+    ):
         member.prefetched = weights
 
     for access in facts.reads:

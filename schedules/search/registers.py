@@ -13,7 +13,7 @@ from tracetune.schedules.intrinsics import Intrinsic, intrinsics_for
 from tracetune.schedules.primitives.tensorize import match_operands
 from tracetune.schedules.records import Block, Loop
 from tracetune.schedules.schedule import Schedule
-from tracetune.schedules.search.hexagon import rows_within_blocks
+from tracetune.schedules.search.hexagon import elements_per_word, rows_within_blocks
 from tracetune.schedules.search.profile import Access, Profile, profile
 
 # Asks for a decision: (name, options, default).
@@ -163,6 +163,8 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
     wide = (4 if facts.registers > 16 else 2) if facts.is_contraction or along_reduction else 2
     vectors = min(ask("vectors", _up_to(VECTORS, most_vectors), wide), needed)
     fitting = max(1, (facts.registers - vectors * (1 + (spare > 3)) - spare) // vectors)
+    if target.is_hexagon and along_reduction:
+        fitting *= elements_per_word(facts)
     tile = RegisterTile(form, vectors * lanes)
     if rows_axes := max(len(choice.rows) for choice in choices):
         which = ask("rows_axis", range(rows_axes), 0)

@@ -7,7 +7,7 @@ from onnx_graphs import Fixed, integers, node_model, runtime_results
 
 import tracetune as tt
 from tracetune.base.dtypes import DType
-from tracetune.ir.loop.define import compute, define
+from tracetune.ir.loop.define import compute, define, reduce
 from tracetune.ir.loop.evaluate import evaluate
 from tracetune.ir.loop.expr import Buffer, apply
 
@@ -136,3 +136,39 @@ def test_max_pooling():
     model = tt.build(source, target=HEXAGON)
     np.testing.assert_array_equal(model(**feeds), runtime_results(source, feeds)[0])
     assert model.cost(**feeds) < x.size
+
+
+@pytest.mark.parametrize("rows", [1, 6, 37])
+@pytest.mark.parametrize(("reducer", "dtype"), [("sum", np.int8), ("max", np.int16), ("min", np.uint32)])
+def test_rows_share_their_steps_across_lanes(rows, reducer, dtype):
+    x = integers(np.random.default_rng(0), dtype, 37, 70)
+    result = np.dtype(np.int32 if reducer == "sum" else dtype)
+    kernel = define(
+        lambda x: reduce(reducer, (37,), (70,), lambda i, k: x[i, k].astype(result.name)),
+        [Buffer("x", x.shape, DType.of(x.dtype))],
+    )
+    schedule = tt.Schedule(kernel, HEXAGON)
+    i, k = schedule.get_loops(schedule.get_block(0))
+    _, inner = schedule.split(i, [None, rows])
+    steps, lanes = schedule.split(k, [None, 64])
+    schedule.reorder(steps, inner, lanes)
+    schedule.unroll(inner)
+    schedule.vectorize(lanes)
+    call = emulated(schedule)
+    np.testing.assert_array_equal(call([x])[0], getattr(x, reducer)(axis=1))
+    assert call.cost < x.size / 2
+
+
+def test_a_large_tile_of_floats_stays_a_loop():
+    """Unrolled as asked, it would take LLVM longer than a candidate may."""
+    x = np.random.default_rng(0).normal(size=(35, 9)).astype(np.float32)
+    kernel = define(
+        lambda x: compute(x.shape, lambda *i: apply("tanh", x[i])), [Buffer("x", x.shape, DType.FLOAT32)]
+    )
+    schedule = tt.Schedule(kernel, HEXAGON)
+    rows, columns = schedule.get_loops(schedule.get_block(0))
+    schedule.unroll(rows)
+    schedule.vectorize(columns)
+    call = emulated(schedule)
+    np.testing.assert_allclose(call([x])[0], np.tanh(x), rtol=1e-6)
+    assert call.llvm_ir.count("fdiv") < 32

@@ -57,10 +57,12 @@ class ByteEvaluation(Evaluation):
             if any(self._stride(self._address(target, point), point) != 1 for point in points):
                 self._store_interleaved(target, vectors, points)
                 continue
+            stored = None
             for run in self._runs(target, points):
                 ats = [points[n].lanes for n in run]
                 address = _lane(self._address(target, points[run[0]]), ats[0].axis)
-                memory.store(self.frame, address, [vectors[n] for n in run], ats, target.dtype.bytes)
+                values = [vectors[n] for n in run]
+                stored = memory.store(self.frame, address, values, ats, target.dtype.bytes, stored)
 
     def _store_interleaved(self, target: Load, vectors: Values, points: Sequence[Point]) -> None:
         raise Unsupported

@@ -8,14 +8,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tracetune.codegen.kernel import lanes, memory
 from tracetune.codegen.kernel.frame import Frame
 from tracetune.codegen.kernel.hexagon import hvx
 from tracetune.codegen.kernel.hexagon.hvx import VECTOR_BYTES, WORDS, ZEROS
 from tracetune.codegen.kernel.memory import Address, Lanes
-from tracetune.codegen.llvm.builder import Value, Values, i32
+from tracetune.codegen.llvm.builder import FunctionBuilder, Value, Values, i32
 from tracetune.ir import symbolic
+
+
+class Stored(NamedTuple):
+    """A whole register, and the address just past where it went."""
+
+    end: Address
+    data: Value
 
 
 def alignment(address: Address) -> int:
@@ -46,8 +54,18 @@ def gather(frame: Frame, address: Address, at: Lanes, size: int) -> Value:
     return fn.load(WORDS, staged, VECTOR_BYTES)
 
 
-def store(frame: Frame, address: Address, values: Values, ats: Sequence[Lanes], size: int) -> None:
-    """Stores `size` bytes of each lane. The vectors follow each other, and fill one register at most."""
+def store(
+    frame: Frame,
+    address: Address,
+    values: Values,
+    ats: Sequence[Lanes],
+    size: int,
+    previous: Stored | None = None,
+) -> Stored | None:
+    """Stores `size` bytes of each lane. The vectors follow each other, and fill one register at most.
+
+    Returns the register if it was whole, for the next store to take as `previous`.
+    """
     fn, width = frame.fn, ats[0].width
 
     def packed(parts: Values) -> Value:
@@ -59,11 +77,23 @@ def store(frame: Frame, address: Address, values: Values, ats: Sequence[Lanes], 
     length = sum(at.active or width for at in ats) * size
     is_constant = not is_predicated and all(at.active for at in ats)
     if is_constant and length == VECTOR_BYTES:
-        return fn.store(data, pointer, align)
+        fn.store(data, pointer, align)
+        return Stored(address._replace(offset=address.offset + VECTOR_BYTES // size), data)
+    if is_constant and align < VECTOR_BYTES and previous and previous.end == address:
+        # Writing some bytes a second time is cheaper than two masked stores.
+        last = hvx.instruction(fn, "valignb", data, previous.data, i32(length))
+        fn.store(last, fn.offset(pointer, i32(length - VECTOR_BYTES)), size)
+        return None
     mask = hvx.words(fn, lanes.literal_vector("i8", (-(n < length) for n in range(VECTOR_BYTES))))
     if not is_constant:
         mask = fn.binary("and", mask, packed([_lane_mask(frame, at) for at in ats]))
+    _store_masked(fn, pointer, data, mask, align, length)
+    return None
 
+
+def _store_masked(
+    fn: FunctionBuilder, pointer: Value, data: Value, mask: Value, align: int, length: int
+) -> None:
     def masked_store(place: Value, vector: Value, byte_mask: Value) -> None:
         chosen = hvx.instruction(fn, "vandvrt", byte_mask, i32(-1), result="<128 x i1>")
         fn.call("void", "@llvm.hexagon.V6.vS32b.qpred.ai.128B", chosen, place, vector)

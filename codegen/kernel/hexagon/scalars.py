@@ -2,38 +2,48 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tracetune.base.dtypes import DType
 from tracetune.codegen.device import floats
 from tracetune.codegen.kernel import arithmetic, versions
-from tracetune.codegen.kernel.expressions import Evaluation, Point
+from tracetune.codegen.kernel.expressions import Evaluation, Point, expanded
 from tracetune.codegen.kernel.frame import Frame
 from tracetune.codegen.kernel.hexagon.fixed_point import quantization_in
 from tracetune.codegen.kernel.tiles import TileEmitter
 from tracetune.codegen.llvm.builder import Value, Values, i32
+from tracetune.ir.loop import expr
 from tracetune.ir.loop.expr import Apply, Expr
 from tracetune.ir.loop.stmt import LoopKind
 from tracetune.ir.symbolic import Symbol
 from tracetune.schedules.lowering.tile import Tile, TileLoop
 
 _MOST_UNROLLED = 16
+# More than the registers can serve only spills, and takes LLVM seconds.
+_MOST_OPERATIONS = 1024
 # Independent points that fill the slots of a packet.
 _INTERLEAVED = 4
 _ROUNDINGS = {"round": floats.nearest, "floor": floats.floor, "ceil": floats.ceil}
 
 
 def emit_scalar_tile(frame: Frame, tile: Tile) -> None:
-    """The vectorised loop is unrolled if it is short, and else runs a few iterations at a time."""
+    """Short loops are unrolled, innermost first, while the code stays small. The others stay loops."""
+    size = sum(1 for _ in expr.walk(*expanded(tile.values)))
 
-    def plain(loop: TileLoop) -> TileLoop:
-        if loop.kind is not LoopKind.VECTORIZED:
-            return loop
-        is_short = versions.capacity(loop.axis) <= _MOST_UNROLLED
-        return TileLoop(loop.axis, LoopKind.UNROLLED if is_short else LoopKind.SERIAL)
+    def plain(loops: Sequence[TileLoop]) -> tuple[TileLoop, ...]:
+        nonlocal size
+        result = list(loops)
+        for n, loop in reversed(list(enumerate(loops))):
+            if loop.kind is not LoopKind.SERIAL:
+                copies = max(versions.capacity(loop.axis), 1)
+                fits = copies <= _MOST_UNROLLED and copies * size <= _MOST_OPERATIONS
+                result[n] = TileLoop(loop.axis, LoopKind.UNROLLED if fits else LoopKind.SERIAL)
+                size *= copies if fits else 1
+        return tuple(result)
 
-    spatial, reduction = (tuple(map(plain, loops)) for loops in (tile.spatial, tile.reduction))
+    spatial, reduction = plain(tile.spatial), plain(tile.reduction)
     _Scalars(
         frame, replace(tile, spatial=spatial, reduction=reduction, intrinsic=None, operands=()), 0
     ).emit()
@@ -74,7 +84,8 @@ class _Scalars(TileEmitter):
 
             fn.loop(i32(0), trips, body)
 
-        together = max(1, _INTERLEAVED // len(points))
+        inner = (versions.capacity(loop.axis) for loop in loops[1:] if loop.kind is LoopKind.UNROLLED)
+        together = max(1, _INTERLEAVED // max(len(points) * math.prod(inner), 1))
         extent = arithmetic.intrinsic(fn, "smax", self.frame.dim(axis.extent), i32(0))
         repeat(i32(0), fn.binary("udiv", extent, i32(together)), together)
         if axis.extent % together != 0:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tracetune.base.dtypes import DType
@@ -31,6 +32,34 @@ def emit_hexagon_tile(frame: Frame, tile: Tile) -> None:
 class _Bytes(TileEmitter):
     evaluation: type[Evaluation] = ByteEvaluation
     width = VECTOR_BYTES
+
+    def _totals(self, points: Sequence[Values]) -> Sequence[Values]:
+        """Points share the steps across lanes, and leave through memory: reading a lane stalls the core."""
+        if any(value.type != hvx.WORDS for value in points[0]):
+            return super()._totals(points)
+        fn, totals = self.fn, list[Values]()
+        for group in self._chunks(points, WORD_LANES):
+            count = 1 << (len(group) - 1).bit_length()
+            values, distance = self._interleaved(group + group[-1:] * (count - len(group))), WORD_LANES
+            while (distance := distance // 2) >= count:
+                rotated = [hvx.instruction(fn, "vror", value, i32(4 * distance)) for value in values]
+                values = self._combine(values, rotated)
+            places = [fn.alloca(VECTOR_BYTES, VECTOR_BYTES) for _ in values]
+            for value, place in zip(values, places, strict=True):
+                fn.store(value, place, VECTOR_BYTES)
+            totals += [
+                [fn.load("i32", fn.offset(place, i32(4 * lane)), 4) for place in places]
+                for lane in range(len(group))
+            ]
+        return totals
+
+    def _interleaved(self, points: Sequence[Values]) -> Values:
+        """Partial results whose lanes belong to the points in turn. Those are a power of two."""
+        if len(points) == 1:
+            return points[0]
+        even, odd = self._interleaved(points[::2]), self._interleaved(points[1::2])
+        zipped = [hvx.transpose(self.fn, pair, 4, WORD_LANES) for pair in zip(even, odd, strict=True)]
+        return self._combine([low for low, _ in zipped], [high for _, high in zipped])
 
 
 class _Words(_Bytes):
