@@ -6,6 +6,7 @@ import math
 
 from tracetune.base.dtypes import DType
 from tracetune.ir.loop.expr import Expr, Operand, apply, bitcast
+from tracetune.ir.ops.scalars import clipped, select
 
 F32, F64, I32, I64 = DType.FLOAT32, DType.FLOAT64, DType.INT32, DType.INT64
 
@@ -13,10 +14,6 @@ _FRACTION_BITS, _BIAS = 52, 1023
 _LEADING_ONE = 1 << _FRACTION_BITS
 # Multiplying by two to this power makes any denormal number normal.
 _LIFT = 64
-
-
-def where(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
-    return apply("select", condition, then, otherwise)
 
 
 def magnitude(x: Expr) -> Expr:
@@ -38,17 +35,17 @@ def is_negative(x: Expr) -> Expr:
 
 
 def signed_like(size: Expr, x: Expr) -> Expr:
-    return where(is_negative(x), -size, size)
+    return select(is_negative(x), -size, size)
 
 
 def nearest(x: Expr) -> Expr:
     whole = 2.0 ** (_FRACTION_BITS if x.dtype is F64 else 23)
-    return where(magnitude(x) < whole, signed_like(magnitude(x) + whole - whole, x), x)
+    return select(magnitude(x) < whole, signed_like(magnitude(x) + whole - whole, x), x)
 
 
 def floor(x: Expr) -> Expr:
     rounded = nearest(x)
-    return where(rounded > x, rounded - 1, rounded)
+    return select(rounded > x, rounded - 1, rounded)
 
 
 def ceil(x: Expr) -> Expr:
@@ -61,7 +58,7 @@ def mantissa(x: Expr) -> Expr:
 
 
 def exponent(x: Expr) -> Expr:
-    return apply("shr", _normal_bits(x), _FRACTION_BITS) - where(_is_denormal(x), _BIAS + _LIFT, _BIAS)
+    return apply("shr", _normal_bits(x), _FRACTION_BITS) - select(_is_denormal(x), _BIAS + _LIFT, _BIAS)
 
 
 def fraction(x: Expr) -> Expr:
@@ -71,7 +68,7 @@ def fraction(x: Expr) -> Expr:
 
 def scaled(x: Expr, power: Expr) -> Expr:
     """`x * 2 ** power`, in two steps since the factor itself may be out of range."""
-    power = apply("max", apply("min", power, 2 * _BIAS), 2 - 2 * _BIAS)
+    power = clipped(power, 2 - 2 * _BIAS, 2 * _BIAS)
     half = apply("shr", power, 1)
     first, second = (bitcast(apply("shl", n + _BIAS, _FRACTION_BITS), F64) for n in (half, power - half))
     return x * first * second
@@ -84,20 +81,20 @@ def quotient(x: Expr, y: Expr) -> Expr:
     for _ in range(steps := _FRACTION_BITS + 4):
         fits = divisor <= rest
         digits = fits.astype(I64) + digits * 2
-        rest = where(fits, rest - divisor, rest) * 2
+        rest = select(fits, rest - divisor, rest) * 2
     inexact = (rest > 0).astype(I64)
     size = scaled((inexact + digits * 2).astype(F64), exponent(x) - exponent(y) - steps)
     # Otherwise the result is zero, infinite or NaN, and a product gives the same.
-    inverse = where(equal(y, 0), math.inf, where(equal(magnitude(y), math.inf), 0, magnitude(y)))
-    size = where(is_ordinary(x) & is_ordinary(y), size, magnitude(x) * inverse)
-    return where(is_negative(x) ^ is_negative(y), -size, size)
+    inverse = select(equal(y, 0), math.inf, select(equal(magnitude(y), math.inf), 0, magnitude(y)))
+    size = select(is_ordinary(x) & is_ordinary(y), size, magnitude(x) * inverse)
+    return select(is_negative(x) ^ is_negative(y), -size, size)
 
 
 def remainder(x: Expr, y: Expr, rest: Expr) -> Expr:
     """`fmod(x, y)`, given what long division leaves of the mantissas."""
     result = signed_like(scaled(rest, exponent(y) - _FRACTION_BITS), x)
     is_valid = (magnitude(x) < math.inf) & (magnitude(y) > 0)
-    return where(is_valid, where(magnitude(x) < magnitude(y), x, result), math.nan)
+    return select(is_valid, select(magnitude(x) < magnitude(y), x, result), math.nan)
 
 
 def square_root(x: Expr) -> Expr:
@@ -108,13 +105,13 @@ def square_root(x: Expr) -> Expr:
         inverse = inverse * (1.5 - reduced * 0.5 * inverse * inverse)
     root = reduced * inverse
     root = root + (reduced - root * root) * 0.5 * inverse
-    return where(x < 0, math.nan, where(is_ordinary(x), scaled(root, apply("shr", exponent(x), 1)), x))
+    return select(x < 0, math.nan, select(is_ordinary(x), scaled(root, apply("shr", exponent(x), 1)), x))
 
 
 def from_half(half: Expr) -> Expr:
     bits = apply("shl", half.astype(I32) & 0x7FFF, 13)
-    size = where(bits >= 0x7C00 << 13, bitcast(bits | 0x7F800000, F32), bitcast(bits, F32) * 2.0**112)
-    return where(half >= 0x8000, -size, size)
+    size = select(bits >= 0x7C00 << 13, bitcast(bits | 0x7F800000, F32), bitcast(bits, F32) * 2.0**112)
+    return select(half >= 0x8000, -size, size)
 
 
 def to_half(x: Expr) -> Expr:
@@ -122,8 +119,8 @@ def to_half(x: Expr) -> Expr:
     normal = apply("shr", bits - (112 << 23) + 0xFFF + (apply("shr", bits, 13) & 1), 13)
     # In a sum with a half, the last bit is worth the smallest denormal.
     denormal = bitcast(magnitude(x) + 0.5, I32) - 0x3F000000
-    size = where(magnitude(x) < 2.0**-14, denormal, apply("min", normal, 0x7C00))
-    return (where(equal(x, x), size, 0x7E00) | is_negative(x).astype(I32) * 0x8000).astype(DType.UINT16)
+    size = select(magnitude(x) < 2.0**-14, denormal, apply("min", normal, 0x7C00))
+    return (select(equal(x, x), size, 0x7E00) | is_negative(x).astype(I32) * 0x8000).astype(DType.UINT16)
 
 
 def _is_denormal(x: Expr) -> Expr:
@@ -131,4 +128,4 @@ def _is_denormal(x: Expr) -> Expr:
 
 
 def _normal_bits(x: Expr) -> Expr:
-    return bitcast(magnitude(where(_is_denormal(x), x * 2.0**_LIFT, x)), I64)
+    return bitcast(magnitude(select(_is_denormal(x), x * 2.0**_LIFT, x)), I64)

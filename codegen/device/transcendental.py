@@ -9,8 +9,9 @@ import math
 from collections.abc import Callable, Iterable
 
 from tracetune.codegen.device import floats
-from tracetune.codegen.device.floats import F64, I64, equal, magnitude, nearest, signed_like, where
+from tracetune.codegen.device.floats import F64, I64, equal, magnitude, nearest, signed_like
 from tracetune.ir.loop.expr import Expr, apply, const
+from tracetune.ir.ops.scalars import select
 
 # Each is split so that products of its leading parts with small whole numbers are exact.
 _LN2 = (0.6931471803691238, 1.9082149292705877e-10)
@@ -44,7 +45,7 @@ def _exp(x: Expr) -> Expr:
 
 
 def _expm1(x: Expr) -> Expr:
-    return where(magnitude(x) < 0.5, _small_expm1(x), apply("exp", x) - 1)
+    return select(magnitude(x) < 0.5, _small_expm1(x), apply("exp", x) - 1)
 
 
 def _small_atanh(x: Expr) -> Expr:
@@ -54,31 +55,31 @@ def _small_atanh(x: Expr) -> Expr:
 def _log(x: Expr) -> Expr:
     fraction = floats.fraction(x)
     is_high = fraction > math.sqrt(2)
-    near_one = where(is_high, fraction * 0.5, fraction)
+    near_one = select(is_high, fraction * 0.5, fraction)
     power = (floats.exponent(x) + is_high.astype(I64)).astype(F64)
     result = _small_atanh((near_one - 1) / (near_one + 1)) * 2 + power * math.log(2)
-    return where(x < 0, math.nan, where(floats.is_ordinary(x), result, where(equal(x, 0), -math.inf, x)))
+    return select(x < 0, math.nan, select(floats.is_ordinary(x), result, select(equal(x, 0), -math.inf, x)))
 
 
 def _log1p(x: Expr) -> Expr:
-    return where(magnitude(x) < 0.25, _small_atanh(x / (x + 2)) * 2, apply("log", x + 1))
+    return select(magnitude(x) < 0.25, _small_atanh(x / (x + 2)) * 2, apply("log", x + 1))
 
 
 def _sine(x: Expr, quarter_turns: int) -> Expr:
     quadrant, rest = _reduced(x, _HALF_PI)
     quadrant, square = quadrant + quarter_turns, -(rest * rest)
     even, odd = (_series(square, (1 / math.factorial(n) for n in range(first, 20, 2))) for first in (0, 1))
-    size = apply("max", apply("min", where(equal(quadrant & 1, 0), rest * odd, even), 1), -1)
-    return where(equal(quadrant & 2, 0), size, -size)
+    size = apply("max", apply("min", select(equal(quadrant & 1, 0), rest * odd, even), 1), -1)
+    return select(equal(quadrant & 2, 0), size, -size)
 
 
 def _atan(x: Expr) -> Expr:
     is_steep = magnitude(x) > 1
-    slope = where(is_steep, 1 / magnitude(x), magnitude(x))
+    slope = select(is_steep, 1 / magnitude(x), magnitude(x))
     for _ in range(2):  # Each halves the angle.
         slope = slope / (apply("sqrt", slope * slope + 1) + 1)
     angle = slope * _series(-(slope * slope), (4 / n for n in range(1, 27, 2)))
-    return signed_like(where(is_steep, math.pi / 2 - angle, angle), x)
+    return signed_like(select(is_steep, math.pi / 2 - angle, angle), x)
 
 
 def _half_exp(x: Expr) -> Expr:
@@ -89,7 +90,7 @@ def _half_exp(x: Expr) -> Expr:
 
 def _sinh(x: Expr) -> Expr:
     large = signed_like(_half_exp(x) - 0.25 / _half_exp(x), x)
-    return where(magnitude(x) < 0.5, (_small_expm1(x) - _small_expm1(-x)) * 0.5, large)
+    return select(magnitude(x) < 0.5, (_small_expm1(x) - _small_expm1(-x)) * 0.5, large)
 
 
 def _tanh(x: Expr) -> Expr:
@@ -99,7 +100,7 @@ def _tanh(x: Expr) -> Expr:
 
 def _inverse_hyperbolic(size: Expr, excess: Expr) -> Expr:
     """`log(1 + excess)`, or for a `size` whose square may overflow, `log(2 * size)`."""
-    return where(size > 1e9, apply("log", size) + math.log(2), _log1p(excess))
+    return select(size > 1e9, apply("log", size) + math.log(2), _log1p(excess))
 
 
 def _asinh(x: Expr) -> Expr:
@@ -108,13 +109,13 @@ def _asinh(x: Expr) -> Expr:
 
 
 def _acosh(x: Expr) -> Expr:
-    return where(x < 1, math.nan, _inverse_hyperbolic(x, x - 1 + apply("sqrt", (x - 1) * (x + 1))))
+    return select(x < 1, math.nan, _inverse_hyperbolic(x, x - 1 + apply("sqrt", (x - 1) * (x + 1))))
 
 
 def _erf(x: Expr) -> Expr:
     terms = (2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(105))
     series = x * _series(x * x, terms) * apply("exp", -(x * x)) * (2 / math.sqrt(math.pi))
-    return where(magnitude(x) > 6, signed_like(const(1, F64), x), series)
+    return select(magnitude(x) > 6, signed_like(const(1, F64), x), series)
 
 
 def power(x: Expr, y: Expr) -> Expr:
@@ -123,12 +124,12 @@ def power(x: Expr, y: Expr) -> Expr:
     product: Expr = const(1, F64)
     square = magnitude(x)
     for bit in range(_EXACT_POWER_BITS):
-        product, square = where(equal(count & 1 << bit, 0), product, product * square), square * square
-    general = where(equal(magnitude(x), 1) & equal(y, y), 1, apply("exp", y * apply("log", magnitude(x))))
-    size = where(is_whole & (count < 1 << _EXACT_POWER_BITS), where(y < 0, 1 / product, product), general)
+        product, square = select(equal(count & 1 << bit, 0), product, product * square), square * square
+    general = select(equal(magnitude(x), 1) & equal(y, y), 1, apply("exp", y * apply("log", magnitude(x))))
+    size = select(is_whole & (count < 1 << _EXACT_POWER_BITS), select(y < 0, 1 / product, product), general)
     is_odd = is_whole & ~equal(nearest(y * 0.5), y * 0.5)
     has_no_root = (x < 0) & floats.is_ordinary(x) & ~is_whole
-    return where(equal(x, 1), 1, where(has_no_root, math.nan, where(is_odd, signed_like(size, x), size)))
+    return select(equal(x, 1), 1, select(has_no_root, math.nan, select(is_odd, signed_like(size, x), size)))
 
 
 FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {

@@ -17,7 +17,7 @@ from tracetune.codegen.device.agent import (
 )
 from tracetune.codegen.device.linker import IMAGE_BASE, Image
 from tracetune.codegen.device.linux import PAGE, PRIVATE_ANONYMOUS, Access, call_number
-from tracetune.runners.device.link import DeviceError, Link, Route
+from tracetune.runners.device.link import Link, Route, emulator_of
 from tracetune.runners.fence import round_up
 from tracetune.runtime.native import Context
 
@@ -36,14 +36,13 @@ class Agent:
     def __init__(self, target: Target, route: Route) -> None:
         self.target, self.unit = target, unit_of(target, route)
         executable = agent_executable(target, self.unit == "packets")
-        self._link = Link(route, executable, f"qemu-{target.architecture}")
+        self._link = Link(route, executable, target)
         self.close, self.interrupt = self._link.close, self._link.interrupt
-        self.machine = f"qemu-{target.architecture}" if route.emulator else self._link.machine
+        self.machine = emulator_of(target) if route.emulator else self._link.machine
         self._address_mask = (1 << int(target.word[1:])) - 1
         self._image_size = 0
         if self._link.receive(len(GREETING)) != GREETING:
-            self.close()
-            raise DeviceError(f"{route} does not pass bytes through unchanged; is it using a terminal?")
+            raise self._link.garbled()
         *self._pool, self.clock = self._answer(len(SERVICES))
 
     def address_in(self, word: int) -> int:

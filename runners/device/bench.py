@@ -65,7 +65,7 @@ class DeviceBench:
             raise Failed(Cause.MEMORY, str(error)) from None
         except Crashed as crash:
             if crash.signal != signal.SIGALRM:
-                raise Failed(Cause.CRASH, signal.strsignal(crash.signal) or "") from None
+                raise Failed(Cause.CRASH, crash.reason) from None
             if allowed < limit:
                 raise OutOfTime from None
             raise Failed(Cause.TIMEOUT, f"no result after {limit:.3g} s") from None

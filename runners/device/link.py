@@ -20,7 +20,7 @@ from typing import IO
 
 from tracetune.base.errors import Error, UsageError
 from tracetune.base.target import Target
-from tracetune.base.tools import find_tool
+from tracetune.base.tools import find_tool, how_to_get
 
 # How long a device may stay silent, when it has nothing to compute.
 PATIENCE_SECONDS = 30.0
@@ -28,12 +28,15 @@ PATIENCE_SECONDS = 30.0
 # It says which machine it is on, receives the program, runs it, and says how that ended.
 _SCRIPT = (
     "f=$(mktemp) || exit; trap 'rm -f \"$f\"' EXIT; trap exit HUP TERM; "
-    "echo tt-ready $(uname -n) $(grep -E '^(model name|CPU part)' /proc/cpuinfo | cksum); "
+    "echo tt-ready $(uname -m) $(uname -n) $(grep -E '^(model name|CPU part)' /proc/cpuinfo | cksum); "
     'head -c {size} >"$f" && chmod +x "$f" && {emulator} "$f"; echo tt-status $? >&2; exit\n'
 )
-_READY = re.compile(rb"tt-ready (\S+) (\d+).*\n")
+_READY = re.compile(rb"tt-ready (\S+) (\S+) (\d+).*\n")
 _STATUS = re.compile(r"tt-status (\d+)")
-_SIGNALLED = 128
+# A shell's statuses.
+_CANNOT_EXECUTE, _NOT_FOUND, _SIGNALLED = 126, 127, 128
+# What code brings on itself. Any other signal comes from outside, as when a board shuts down.
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP, signal.SIGALRM)
 
 
 class DeviceError(Error):
@@ -44,8 +47,14 @@ class Crashed(DeviceError):
     """The measuring program died of a signal, and the device is still there."""
 
     def __init__(self, number: int) -> None:
-        super().__init__(f"the code crashed on the device: {signal.strsignal(number)}")
-        self.signal = number
+        self.signal, self.reason = number, str(signal.strsignal(number))
+        if number == signal.SIGILL:
+            self.reason += "; the processor may lack the target's features"
+        super().__init__(f"the code crashed on the device: {self.reason}")
+
+
+def emulator_of(target: Target) -> str:
+    return f"qemu-{target.architecture}"
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ class Route:
     def to(target: Target, prefix: str | None = None) -> Route:
         """With no prefix, it is the target's emulator on this machine."""
         try:
-            words = (f"qemu-{target.architecture}",) if prefix is None else tuple(shlex.split(prefix))
+            words = (emulator_of(target),) if prefix is None else tuple(shlex.split(prefix))
         except ValueError as error:
             raise UsageError(f"cannot read the remote command: {error}") from None
         if not words:
@@ -76,10 +85,10 @@ class Route:
 class Link:
     """Every method raises `DeviceError` once the program is gone or silent."""
 
-    def __init__(self, route: Route, executable: bytes, emulator_name: str) -> None:
-        self._route = route
-        if not route.transport and route.emulator[0] == emulator_name:
-            find_tool(emulator_name)
+    def __init__(self, route: Route, executable: bytes, target: Target) -> None:
+        self._route, self._target, self._architecture = route, target, ""
+        if not route.transport and route.emulator[0] == emulator_of(target):
+            find_tool(emulator_of(target))
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             self._process = subprocess.Popen(
@@ -101,8 +110,16 @@ class Link:
         said = bytearray()
         while not (said.endswith(b"\n") and (ready := _READY.search(said))):  # A login may say more.
             said += self.receive(1)
-        self.machine = f"{ready[1].decode(errors='replace')}-{int(ready[2]):08x}"
+        if said.endswith(b"\r\n"):
+            raise self.garbled()
+        self._architecture, host = (name.decode(errors="replace") for name in ready.group(1, 2))
+        self.machine = f"{host}-{int(ready[3]):08x}"
         self.send(executable)
+
+    def garbled(self) -> DeviceError:
+        """Closes a connection that changes what passes through it, and says so."""
+        self.close()
+        return DeviceError(f"{self._route} does not pass bytes through unchanged; is it using a terminal?")
 
     def interrupt(self) -> None:
         """Makes a call in another thread fail at once."""
@@ -149,11 +166,24 @@ class Link:
         self._errors.seek(0)
         said = self._errors.read().decode(errors="replace")
         self.close()
-        status = _STATUS.search(said)
-        if status and _SIGNALLED < int(status[1]) < _SIGNALLED + signal.NSIG:
-            return Crashed(int(status[1]) - _SIGNALLED)
+        status = int(found[1]) if (found := _STATUS.search(said)) else 0
+        if status - _SIGNALLED in _FAULTS:
+            return Crashed(status - _SIGNALLED)
         reason = _STATUS.sub("", said).strip()[-300:] or "the connection ended"
-        return DeviceError(f"cannot run code through {self._route}: {reason}")
+        return DeviceError(f"cannot run code through {self._route}: {reason}{self._advice(status)}")
+
+    def _advice(self, status: int) -> str:
+        emulator = emulator_of(self._target)
+        if self._route.emulator[:1] == (emulator,) and status == _NOT_FOUND:
+            return f"\n{emulator} is {how_to_get(emulator)}"
+        if self._route.emulator or status != _CANNOT_EXECUTE:
+            return ""
+        if self._architecture == self._target.architecture:
+            return "\nThe temporary folder there must allow execution; TMPDIR names another."
+        return (
+            f"\nThat machine is {self._architecture}, and the code is for {self._target.architecture}. "
+            f"Choose its target, or end the prefix with {emulator}."
+        )
 
 
 def _end(process: subprocess.Popen[bytes], errors: IO[bytes], owner: int) -> None:

@@ -19,8 +19,7 @@ from tracetune.runners.device.memory import DeviceBuffer
 from tracetune.runners.device.values import Seat
 from tracetune.runtime.artifact import Artifact
 from tracetune.runtime.boxes import LENT
-from tracetune.runtime.failures import Status, failure
-from tracetune.runtime.instructions import CallExtern
+from tracetune.runtime.failures import Status, awaited_call
 from tracetune.runtime.interpreter import Hook
 from tracetune.runtime.machine import Machine
 from tracetune.runtime.model import Model
@@ -149,11 +148,7 @@ class _DeviceMachine(Machine):
 
     def _attend(self, seat: Seat, status: Status) -> None:
         """Calls the registered function that the program waits for, or raises its failure."""
-        program, context = self.artifact.program, seat.agent.read_context(seat.context)
-        number, position = divmod(context.position, 1 << 32)
-        function = program.functions[number]
-        instruction = function.code[position]
-        if not isinstance(instruction, CallExtern):
-            raise failure(program, function, instruction, status, context.actual, context.expected)
+        context = seat.agent.read_context(seat.context)
+        instruction = awaited_call(self.artifact.program, context, status)
         result = call_registered(instruction, seat.get(context.result, writeable=False))
         seat.agent.write_words(seat.context + Context.result.offset, [seat.put(result)])

@@ -37,8 +37,8 @@ _TURNS = 3
 class DeviceRunner:
     """Close it, or use it in a `with` statement.
 
-    `remote` is a command prefix such as `ssh board`. Without one it is the target's emulator, which
-    counts packets on Hexagon. Elsewhere an emulator says nothing about speed, so results are checked
+    `remote` is a command prefix such as `ssh board`. Without one it is the target's emulator. An emulator
+    counts packets on Hexagon. Elsewhere it says nothing about speed, so results are checked
     and the cost is the analytic estimate. `timeout` is the seconds that one candidate may run.
     """
 
@@ -52,7 +52,9 @@ class DeviceRunner:
             self._compilers.close()
             raise
         self.machine = self._bench.agent.machine
-        self.unit = ESTIMATED if remote is None and not self._target.is_hexagon else self._bench.agent.unit
+        self.unit = (
+            ESTIMATED if self._route.emulator and not self._target.is_hexagon else self._bench.agent.unit
+        )
         self._device = ThreadPoolExecutor(1)
         self._closed = threading.Event()
         self._lost: DeviceError | None = None

@@ -7,15 +7,17 @@ import numpy as np
 import onnx
 import pytest
 from commands import succeeds
+from emulated import agent_for
 from onnx_graphs import graph_model
 
 import tracetune as tt
 from tracetune.codegen.device.elf import Elf
 from tracetune.codegen.device.libc import define_allocator, define_threads
-from tracetune.codegen.device.linker import link_executable
-from tracetune.codegen.device.linux import define_machine_code, system_call
+from tracetune.codegen.device.linker import link_executable, link_image
+from tracetune.codegen.device.linux import Access, define_machine_code, system_call
 from tracetune.codegen.llvm.builder import ModuleBuilder, Value, byte_string, i32, i64
 from tracetune.codegen.llvm.machine import compile_object
+from tracetune.runners.device.memory import DeviceBuffer
 from tracetune.runtime.values import DTYPE_CODES
 
 MODEL = """(float[n, 2] x) => (float[n, 3] y) <float[2, 3] w = {%s, 2, 3, 4, 5, 6}> { y = MatMul (x, w) }"""
@@ -81,6 +83,74 @@ def test_an_object_for_another_architecture(tmp_path, name):
     program.chmod(0o700)
     written = subprocess.check_output([f"qemu-{target.architecture}", program])
     np.testing.assert_array_equal(np.frombuffer(written, np.float32), (x @ [[1, 2, 3], [4, 5, 6]]).ravel())
+
+
+# What an application brings: an allocator that counts from a word in memory, and a call of `net_run`.
+APPLICATION = """
+define ptr @malloc(i32 %size) {
+    %start = load ptr, ptr inttoptr (i32 CURSOR to ptr)
+    %whole = and i32 %size, -8
+    %step = add i32 %whole, 8
+    %end = getelementptr i8, ptr %start, i32 %step
+    store ptr %end, ptr inttoptr (i32 CURSOR to ptr)
+    ret ptr %start
+}
+define void @free(ptr %memory) { ret void }
+define i32 @call(ptr %run, ptr %words) {
+    %arguments = load [3 x ptr], ptr %words
+    %session = extractvalue [3 x ptr] %arguments, 0
+    %inputs = extractvalue [3 x ptr] %arguments, 1
+    %outputs = extractvalue [3 x ptr] %arguments, 2
+    %status = call i32 %run(ptr %session, ptr %inputs, ptr %outputs)
+    ret i32 %status
+}"""
+RELOCATIONS, R_HEX_JMP_SLOT, R_HEX_RELATIVE = 4, 34, 35
+
+
+def load_library(agent, library, imports):
+    """As a dynamic loader does, at an address of the system's choosing. Returns its functions."""
+    image = bytearray(library.image(0))
+    base = agent.map(len(image))
+    sections = [library._section(n) for n in range(len(library._sections))]
+    for table in (section for section in sections if section.kind == RELOCATIONS):
+        entries = library.contents[table.offset : table.offset + table.size]
+        for place, info, addend in struct.iter_unpack("<IIi", entries):
+            symbols = sections[table.link]
+            (name,) = struct.unpack_from("<I", library.contents, symbols.offset + 16 * (info >> 8))
+            name = library.contents[sections[symbols.link].offset + name :].partition(b"\0")[0].decode()
+            value = {R_HEX_RELATIVE: base + addend, R_HEX_JMP_SLOT: imports.get(name)}[info & 255]
+            struct.pack_into("<I", image, place, value)
+    agent.protect(base, len(image), Access.READ | Access.WRITE)
+    agent.write(base, image)
+    agent.protect(base, len(image), Access.READ | Access.EXECUTE)
+    return {
+        symbol.name: base + struct.unpack_from("<I", library.contents, symbol.position + 4)[0]
+        for symbol in library.global_symbols()
+    }
+
+
+def test_a_hexagon_library_runs_wherever_it_is_loaded(tmp_path):
+    target, x = tt.Target.parse("hexagon-v69"), np.arange(-40, 40, dtype=np.float32).reshape(40, 2)
+    tt.export(tt.build(graph_model(MODEL % 1), target=target), tmp_path / "libnet.so")
+    agent = agent_for(target)
+
+    def placed(values, dtype=np.uint32):
+        return DeviceBuffer.holding(agent, np.array(values, dtype)).address
+
+    cursor = placed([DeviceBuffer(agent, 1 << 16).address])
+    code = compile_object(APPLICATION.replace("CURSOR", str(cursor)), target)
+    images = {name: link_image([code], name, target) for name in ("malloc", "free", "call")}
+    agent.load(images["call"])
+    imports = {name: image.entry for name, image in images.items()}
+    functions = load_library(agent, Elf((tmp_path / "libnet.so").read_bytes()), imports)
+
+    session = agent.address_in(agent.call(functions["net_open"], 1)[0])
+    tensor = placed([placed(x, x.dtype), placed(x.shape, np.int64), 2, DTYPE_CODES["float32"]])
+    output = placed([0] * 4)
+    assert agent.call(imports["call"], functions["net_run"], placed([session, tensor, output]))[0] == 0
+    (data,) = struct.unpack("<I", agent.read(output, 4))
+    y = np.frombuffer(agent.read(data, 40 * 3 * 4), np.float32)
+    np.testing.assert_array_equal(y, (x @ [[1, 2, 3], [4, 5, 6]]).ravel())
 
 
 def test_a_hexagon_library_needs_only_an_allocator(tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from emulated import emulated
 from onnx_graphs import Fixed, integers, node_model, runtime_results
+from qdq import float_model, quantized
 
 import tracetune as tt
 from tracetune.base.dtypes import DType
@@ -128,6 +129,26 @@ def test_convolutions(groups):
     model = tt.build(source, target=HEXAGON)
     np.testing.assert_array_equal(model(**feeds), runtime_results(source, feeds)[0])
     assert model.cost(**feeds) < 9 * 30 * w.size / 2
+
+
+@pytest.mark.parametrize("target", [HEXAGON, "cortex-a76"])
+def test_a_quantised_network_equals_the_cpu_build(target, tmp_path):
+    text = """(float[1, 8, 20, 20] x) => (float[?, ?, ?, ?] y, float[?, ?, ?, ?] mean) {
+        wide = Conv<pads=[1, 1, 1, 1]>(x, w, b)
+        active = Relu(wide)
+        each = Conv<group=32, pads=[1, 1, 1, 1]>(active, d)
+        y = Add(each, active)
+        pooled = AveragePool<kernel_shape=[2, 2], strides=[2, 2]>(y)
+        mean = GlobalAveragePool(pooled)
+    }"""
+    rng = np.random.default_rng(0)
+    feeds = {"x": rng.normal(size=(1, 8, 20, 20)).astype(np.float32)}
+    source = float_model(text, rng, w=(32, 8, 3, 3), b=32, d=(32, 1, 3, 3))
+    source = quantized(source, feeds, tmp_path, per_channel=True)
+    for actual, expected in zip(
+        *(tt.build(source, target=t)(**feeds) for t in (target, "native")), strict=True
+    ):
+        np.testing.assert_array_equal(actual, expected)
 
 
 def test_max_pooling():

@@ -1,6 +1,7 @@
 """Tuning and running through a command prefix. `env` stands for a board, and is this machine."""
 
 import shlex
+import shutil
 
 import numpy as np
 import onnx
@@ -8,7 +9,8 @@ import pytest
 from commands import is_refused, small_model, succeeds
 
 import tracetune as tt
-from tracetune.runners.device import runner
+from tracetune.runners.device import link, runner
+from tracetune.runners.device.agent import Agent
 
 HEXAGON = "hexagon-v73"
 SHAPES = {"rows": 8}
@@ -72,11 +74,47 @@ def test_a_board_that_disappears(tmp_path, monkeypatch, returns):
         assert database.best()
 
 
+def stand_in(folder, name, script):
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o700)
+    return str(folder / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "message"),
+    [
+        ("board", 'exec "$@"', "code is for hexagon.*end the prefix with qemu-hexagon"),
+        ("board", "printf 'tt-ready aarch64 board 1 2\\r\\n'; exec cat", "terminal"),
+        ("board", "exec sleep 60", "no answer"),
+        ("board", "echo 'no route to it' >&2", "no route to it"),
+        ("qemu-old", "kill -ILL $$", "crashed.*lack the target's features"),
+        # A board that shuts down is lost, and the code is not to blame.
+        ("qemu-halting", "kill -TERM $$", "cannot run code"),
+    ],
+)
+def test_a_prefix_that_does_not_work_is_explained(tmp_path, monkeypatch, name, script, message):
+    if message == "no answer":
+        monkeypatch.setattr(link, "PATIENCE_SECONDS", 0.1)
+    target = tt.Target.parse(HEXAGON)
+    with pytest.raises(tt.DeviceError, match=f"(?s){message}"):
+        Agent(target, link.Route.to(target, stand_in(tmp_path, name, script)))
+
+
+def test_an_emulator_never_records_seconds(tmp_path):
+    board = stand_in(tmp_path, "board", 'echo Welcome; exec "$@"')
+    with tt.DeviceRunner("aarch64", f"{board} qemu-aarch64 -cpu cortex-a53") as device:
+        assert device.unit == "estimated cycles"
+
+
 def test_what_is_missing_is_named(tmp_path, monkeypatch):
     onnx.save(small_model(), model := tmp_path / "small.onnx")
     tune = "tune", model, "--db", tmp_path / "runs.db", "--shape", "rows=8"
     assert "through false" in is_refused(*tune, "--remote", "false")
     assert "one thread" in is_refused(*tune, "--target", HEXAGON, "--threads", 2)
+    for tool in ("sh", "mktemp", "rm", "uname", "grep", "cksum", "head", "chmod"):
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    bare_board = f"env PATH={tmp_path} qemu-hexagon"
+    assert "apt-get install qemu-user" in is_refused(*tune, "--target", HEXAGON, "--remote", bare_board)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "apt-get install" in is_refused(*tune, "--target", HEXAGON)
     assert "apt-get install lld" in is_refused("build", model, "-o", tmp_path / "small.o")
