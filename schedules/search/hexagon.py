@@ -35,6 +35,17 @@ def elements_per_word(facts: Profile) -> int:
     return 4 if len(facts.reads) == 1 and facts.reads[0].buffer.dtype.bytes == 1 else 1
 
 
+def has_pixels(facts: Profile, target: Target) -> bool:
+    """Whether the last axis fits in a word, as an image's channels do, and the one before can fill lanes."""
+    dtype = facts.write.buffer.dtype
+    if facts.spatial < 2 or target.is_scalar(dtype):
+        return False
+    pixels, channels = facts.extents[-2:]
+    steps = ((access.strides[-2], access.buffer.dtype.bytes) for access in facts.reads)
+    is_dense = all(stride is not None and 0 <= stride * size <= 4 for stride, size in steps)
+    return is_dense and 1 < channels < pixels and channels * dtype.bytes <= 4
+
+
 def rows_within_blocks(facts: Profile, rows_axis: int, rows: int) -> int:
     """Rows that straddle the blocks of a packed weight would each need a division for their address."""
     is_blocked = any(sum(rows_axis in dict(terms) for terms in access.dims) > 1 for access in facts.reads)

@@ -13,7 +13,7 @@ from tracetune.schedules.intrinsics import Intrinsic, intrinsics_for
 from tracetune.schedules.primitives.tensorize import match_operands
 from tracetune.schedules.records import Block, Loop
 from tracetune.schedules.schedule import Schedule
-from tracetune.schedules.search.hexagon import elements_per_word, rows_within_blocks
+from tracetune.schedules.search.hexagon import elements_per_word, has_pixels, rows_within_blocks
 from tracetune.schedules.search.profile import Access, Profile, profile
 
 # Asks for a decision: (name, options, default).
@@ -72,6 +72,8 @@ def forms(stage: Stage, target: Target) -> tuple[Form, ...]:
         range(len(facts.extents))
     )[-1:]
     if not facts.reduces:
+        if target.is_hexagon and has_pixels(facts, target):
+            return (Form(facts.spatial - 2, (facts.spatial - 1,)),)
         axes = [axis for axis in axes if axis < facts.spatial][-1:]
     found = [_form(stage, facts, axis, target) for axis in reversed(axes)]
 

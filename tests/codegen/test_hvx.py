@@ -151,6 +151,21 @@ def test_a_quantised_network_equals_the_cpu_build(target, tmp_path):
         np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.parametrize(("dtype", "channels"), [(np.uint8, 2), (np.int8, 3), (np.uint8, 4), (np.int16, 2)])
+def test_the_channels_of_an_image_take_turns_in_a_vector(dtype, channels):
+    name = np.dtype(dtype).name
+    script = f"""
+def main(planes: {name}[{channels}, n], pixels: {name}[n, {channels}]):
+    return transpose(planes, perm=(1, 0)), transpose(pixels, perm=(1, 0))
+"""
+    model, rng = tt.build(tt.parse(script), target=HEXAGON), np.random.default_rng(0)
+    for n in (1, 33, 64, 5001):
+        planes, pixels = integers(rng, dtype, channels, n), integers(rng, dtype, n, channels)
+        for actual, given in zip(model(planes, pixels), (planes, pixels), strict=True):
+            np.testing.assert_array_equal(actual, given.T)
+    assert model.cost(planes, pixels) < planes.size
+
+
 def test_max_pooling():
     x = integers(np.random.default_rng(0), np.uint8, 1, 8, 12, 130)
     source, feeds = node_model("MaxPool", [x], kernel_shape=[3, 3], pads=[1] * 4)

@@ -22,6 +22,8 @@ from tracetune.ir.symbolic import Axis, Dim
 _NEVER_OVERFLOW = frozenset({"select", "guard", "min", "max", "and", "or", "xor", *expr.COMPARISONS})
 _ON_BYTES = _NEVER_OVERFLOW | {"add", "sub", "not", "cast"}
 _ON_WORDS = _ON_BYTES | {"mul", "neg", "abs", "shl", "shr", "bitcast"}
+# Bytes from lane to lane, with which 32 lanes lie within one vector.
+_STEPS_IN_ONE_LOAD = (2, 3, 4)
 
 
 class ByteEvaluation(Evaluation):
@@ -168,7 +170,7 @@ class ByteEvaluation(Evaluation):
             part = number % (VECTOR_BYTES // self.width // node.dtype.bytes)
             shared = address._replace(offset=address.offset - part * self.width)
             return self._part(self._fetch(shared, WORDS, point), node.dtype, part)
-        if found := self._transposed(node, point):
+        if stride * node.dtype.bytes not in _STEPS_IN_ONE_LOAD and (found := self._transposed(node, point)):
             return found
         return self._spread(address, stride, point)
 
@@ -238,12 +240,10 @@ class WordEvaluation(ByteEvaluation):
         return word
 
     def _store_interleaved(self, target: Load, vectors: Values, points: Sequence[Point]) -> None:
-        """For rows whose elements take turns in memory, as the operands of a dot product do."""
-        count = 4 // target.dtype.bytes
+        """For rows whose elements take turns in memory: an image's channels, or a dot product's operands."""
         addresses = [self._address(target, point) for point in points]
-        if target.children or any(
-            self._stride(*pair) != count for pair in zip(addresses, points, strict=True)
-        ):
+        count, *others = {self._stride(*pair) for pair in zip(addresses, points, strict=True)}
+        if target.children or others or not isinstance(count, int) or not 1 < count * target.dtype.bytes <= 4:
             raise Unsupported
         left = {address.offset: n for n, address in enumerate(addresses)}
         while left:
@@ -252,7 +252,8 @@ class WordEvaluation(ByteEvaluation):
             if any(n is None or points[n].lanes != at for n in rows):
                 raise Unsupported
             word = self._joined([vectors[n] for n in rows if n is not None], target.dtype)
-            memory.store(self.frame, _lane(Address(target.buffer, first), at.axis), [word], [at], 4)
+            address = _lane(Address(target.buffer, first), at.axis)
+            memory.store(self.frame, address, [word], [at], count * target.dtype.bytes)
 
     def _natural(self, value: Value, dtype: DType) -> Value:
         return self.fn.convert("trunc", value, f"i{dtype.bits}") if _is_narrow(dtype) else value
@@ -302,9 +303,13 @@ class WordEvaluation(ByteEvaluation):
 
     def _spread(self, address: Address, stride: Dim, point: Point) -> Value:
         dtype = address.buffer.dtype
-        if (step := stride * dtype.bytes) not in (2, 4):
+        if (step := stride * dtype.bytes) not in _STEPS_IN_ONE_LOAD:
             return self._part(memory.gather(self.frame, address, point.lanes, dtype.bytes), dtype, 0)
-        vector = self._part(self._fetch(address, WORDS, point), DType.UINT16 if step == 2 else DType.INT32, 0)
+        vector = self._fetch(address, WORDS, point)
+        if step == 2:
+            vector = self._part(vector, DType.UINT16, 0)
+        elif step == 3:
+            vector = hvx.spread(self.fn, vector, 3)
         return self._wrapped(vector, DType.UINT8 if dtype is DType.BOOL else dtype)
 
 

@@ -5,7 +5,7 @@ Only these two types and their masks reach LLVM, which compiles other vectors sl
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tracetune.base.dtypes import DType
 from tracetune.codegen.kernel import lanes
@@ -47,10 +47,33 @@ def unpack(fn: FunctionBuilder, vector: Value, dtype: DType, part: int) -> Value
 
 def pack(fn: FunctionBuilder, parts: Sequence[Value], size: int) -> Value:
     """One vector of the low `size` bytes of each word of the parts. The rest of it is undefined."""
+    if size == 3:
+        (whole,) = parts
+        return _moved(fn, "vrdelta", whole, [(n // 3 * 4 + n % 3, n) for n in range(3 * WORD_LANES)])
     for name in ("vpackeh", "vpackeb")[: {4: 0, 2: 1, 1: 2}[size]]:
         pairs = (parts[n : n + 2] for n in range(0, len(parts), 2))
         parts = [instruction(fn, name, pair[-1], pair[0]) for pair in pairs]
     return parts[0]
+
+
+def spread(fn: FunctionBuilder, vector: Value, step: int) -> Value:
+    """Every `step`th byte, in the low byte of a word. The other bytes are undefined."""
+    return _moved(fn, "vdelta", vector, [(step * lane, 4 * lane) for lane in range(WORD_LANES)])
+
+
+def _moved(fn: FunctionBuilder, name: str, vector: Value, moves: Iterable[tuple[int, int]]) -> Value:
+    """Moves bytes, in their order, from and to these places. LLVM would take them one at a time.
+
+    Both networks flip one bit of a byte's place at each stage. No two bytes meet if `vdelta`, which
+    starts with the highest bit, moves them apart, or if `vrdelta` moves them together.
+    """
+    controls, bits = [0] * VECTOR_BYTES, [1 << n for n in range(7)]
+    for place, goal in moves:
+        for bit in reversed(bits) if name == "vdelta" else bits:
+            if (place ^ goal) & bit:
+                place ^= bit
+                controls[place] |= bit
+    return instruction(fn, name, vector, words(fn, lanes.literal_vector("i8", controls)))
 
 
 def transpose(fn: FunctionBuilder, rows: Sequence[Value], size: int, length: int) -> list[Value]:

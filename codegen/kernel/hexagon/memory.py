@@ -78,7 +78,9 @@ def store(
     is_constant = not is_predicated and all(at.active for at in ats)
     if is_constant and length == VECTOR_BYTES:
         fn.store(data, pointer, align)
-        return Stored(address._replace(offset=address.offset + VECTOR_BYTES // size), data)
+        return Stored(
+            address._replace(offset=address.offset + VECTOR_BYTES // address.buffer.dtype.bytes), data
+        )
     if is_constant and align < VECTOR_BYTES and previous and previous.end == address:
         # Writing some bytes a second time is cheaper than two masked stores.
         last = hvx.instruction(fn, "valignb", data, previous.data, i32(length))
