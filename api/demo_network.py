@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
-TOKENS, WIDTH, HEADS, HIDDEN = 100, 256, 4, 1024
+TOKENS, WIDTH, HEADS, HIDDEN = 16, 256, 4, 1024
 
 _GRAPH = f"""
 <ir_version: 9, opset_import: ["" : 20]>

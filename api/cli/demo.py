@@ -78,3 +78,9 @@ def _demonstrate(folder: Path, time: float, threads: int | None) -> None:
     before, after = best_in_turns(timers).values()
     output.say(f"A call takes {output.cost(after)}, against {output.cost(before)} untuned.")
     output.say(f"The speed-up is {output.ratio(before / after)}; untuned kernels use an analytic default.")
+    if peak:
+        operations = sum(task.flops * task.calls for task in result.tasks)
+        output.say(
+            f"The whole call runs at {operations / after / peak:.0%} of this machine's arithmetic peak."
+        )
+    output.say("\nFor a model of your own: tracetune tune MODEL.onnx -o MODEL.tt")

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
+_TIME_UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+
 
 def plain(text: str) -> str:
     """With control characters spelled out, so that a name cannot steer the terminal."""
@@ -105,8 +107,9 @@ def cost(value: float | None, unit: str = "seconds") -> str:
         return "-"
     if unit != "seconds":
         return f"{value:,.0f} {unit}"
-    scale, name = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-3 else (1e6, "us")
-    return f"{value * scale:.{2 if value * scale < 100 else 0}f} {name}"
+    name = next((name for name, length in _TIME_UNITS.items() if value >= length), "ns")
+    amount = value / _TIME_UNITS[name]
+    return f"{amount:.{2 if amount < 100 else 0}f} {name}"
 
 
 def count(number: int, noun: str) -> str:

@@ -17,6 +17,7 @@ from commands import PROGRAM, in_new_process, is_refused, small_model, succeeds
 from records import CPU, DENSE, fill, trial
 
 import tracetune as tt
+from tracetune.cli import output
 from tracetune.database.records import Use, Workload
 
 X, W = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(5, 48), (48, 40)])
@@ -240,6 +241,13 @@ def test_names_stay_text(on_terminal, monkeypatch):
     assert succeeds("db", "best", "--json")[0]["workload"] == name
 
 
+@pytest.mark.parametrize(
+    ("seconds", "text"), [(120, "120 s"), (0.0123, "12.30 ms"), (1e-6, "1.00 us"), (4e-9, "4.00 ns")]
+)
+def test_a_time_is_shown_in_a_unit_that_suits_it(seconds, text):
+    assert output.cost(seconds) == text
+
+
 def test_doctor():
     findings = {finding["name"]: finding for finding in succeeds("doctor", "--json")}
     assert findings["llvmlite"]["found"] and "GFLOP/s" in findings["peak"]["detail"]
@@ -248,5 +256,5 @@ def test_doctor():
 
 def test_demo():
     text = succeeds("demo", "--time", 2, "--keep", "kept")
-    assert "differs from ONNX's NumPy reference" in text and "speed-up" in text
+    assert "differs from ONNX's NumPy reference" in text and "speed-up" in text and "peak" in text
     succeeds("run", "kept/encoder.tt", "--inputs", "kept/in.npz", "--outputs", "out.npz")

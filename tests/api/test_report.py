@@ -31,6 +31,11 @@ def sampled(decisions, cost, **fields):
     return replace(trial(str(decisions), cost, **fields), trace=trace)
 
 
+@pytest.fixture(autouse=True)
+def little_memory_to_read(monkeypatch):
+    monkeypatch.setattr(roofs, "_BEYOND_CACHES", 8 << 20)
+
+
 @pytest.fixture
 def db():
     with tt.Database("runs.db", create=True) as db:

@@ -1,10 +1,10 @@
 """Random programs are written as scripts that NumPy can run too, under other meanings of the names."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from programs import MODES
 
 import tracetune as tt
 from tracetune.ir.passes.context import PassContext
@@ -137,7 +137,9 @@ def test_all_ways_of_running_equal_numpy(seed):
     ]
     for level in (0, 2):
         with PassContext(level=level):
-            compiled, bytecode = (tt.build(tt.parse(script), mode=mode, threads=3) for mode in MODES)
+            compiled = tt.build(tt.parse(script), threads=3)
+        # The modes share their kernels and their program, so one build serves both.
+        bytecode = tt.Model(replace(compiled.artifact, mode="bytecode"), threads=3)
         for inputs in cases:
             results = zip(compiled(*inputs), bytecode(*inputs), in_numpy(script, inputs), strict=True)
             for first, second, expected in results:
