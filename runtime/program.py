@@ -27,10 +27,11 @@ class Function:
 
 @dataclass(frozen=True)
 class KernelEntry:
-    """A kernel's status n stands for `errors[n - 1]`."""
+    """`name` is unique in the program, and `key` is the structural hash. Status n is `errors[n - 1]`."""
 
     symbol: str
     name: str
+    key: str
     errors: tuple[str, ...]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -77,7 +77,8 @@ def _here(
         speedup = seconds["peer"] / seconds["ours"]
         fields["onnxruntime"] = {"cost": seconds["peer"], "speedup": speedup, "relative_error": error}
     if profile:
-        fields["profile"] = _profile(model, arrays)
+        timings = model.profile(**arrays)
+        fields["profile"] = _profile(model, ((t.name, t.kernel, t.calls, t.seconds) for t in timings))
     return fields
 
 
@@ -90,16 +91,8 @@ def _on_device(
     costs = [model.cost(**arrays) for _ in range(2 if model.is_emulated else _CALLS_ON_A_BOARD)]
     fields = {"cost": statistics.median(costs[1:]), "unit": model.unit, "emulated": model.is_emulated}
     if profile:
-        descriptions = {kernel.name: kernel.description for kernel in tt.report_of(model).kernels}
-        fields["profile"] = [
-            {
-                "layer": k.kernel,
-                "kernel": descriptions.get(k.kernel, k.kernel),
-                "calls": k.calls,
-                "cost": k.cost,
-            }
-            for k in sorted(model.kernel_costs(**arrays), key=lambda kernel: -kernel.cost)
-        ]
+        kernels = model.kernel_costs(**arrays)
+        fields["profile"] = _profile(model, ((k.kernel, k.kernel, k.calls, k.cost) for k in kernels))
     return fields
 
 
@@ -156,12 +149,15 @@ def _onnxruntime(
     return call, difference if difference < float("inf") else None
 
 
-def _profile(model: tt.Model, arrays: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
-    descriptions = {kernel.name: kernel.description for kernel in tt.report_of(model).kernels}
-    return [
-        {"layer": t.name, "kernel": descriptions.get(t.kernel, t.kernel), "calls": t.calls, "cost": t.seconds}
-        for t in sorted(model.profile(**arrays), key=lambda timing: -timing.seconds)
+def _profile(model: tt.Model, rows: Iterable[tuple[str, str, int, float]]) -> list[dict[str, Any]]:
+    """Slowest first, with each kernel described. A registered function keeps its name."""
+    by_key = {kernel.key: kernel.description for kernel in tt.report_of(model).kernels}
+    descriptions = {kernel.name: by_key[kernel.key] for kernel in model.artifact.program.kernels}
+    layers: list[dict[str, Any]] = [
+        {"layer": layer, "kernel": descriptions.get(callee, callee), "calls": calls, "cost": cost}
+        for layer, callee, calls, cost in rows
     ]
+    return sorted(layers, key=lambda layer: -layer["cost"])
 
 
 def _print(fields: Mapping[str, Any]) -> None:

@@ -53,6 +53,8 @@ def tune(
 ) -> None:
     """Search for fast kernels, and record every trial."""
     shapes = options.parse_shapes(shape)
+    if remote and cluster:
+        raise tt.UsageError("give only one of --remote and --cluster")
     if artifact:
         check_artifact(artifact, model, db, inputs)
     lowering = {"precision": precision, "tolerance": tolerance, "inputs": inputs}

@@ -16,6 +16,7 @@ from tracetune.ir import symbolic
 from tracetune.ir.graph import nodes
 from tracetune.ir.graph.relations import covers, dims_of
 from tracetune.ir.graph.types import FunctionType, ObjectType, ShapeType, TensorType, TupleType
+from tracetune.ir.script.namer import UniqueNames
 from tracetune.ir.symbolic import SymInt
 from tracetune.runtime import instructions as vm
 from tracetune.runtime.program import Function, KernelEntry, Program
@@ -26,8 +27,10 @@ def lower_program(module: nodes.Module, kernels: KernelTable, weights: WeightTab
         raise IRError("the module has no function main")
     numbers = {name: number for number, name in enumerate(module.functions)}
     functions = [_Lowering(module, numbers, name, kernels, weights).function() for name in module.functions]
+    names = UniqueNames()
     entries = [
-        KernelEntry(k.code.symbol, k.kernel.name, tuple(k.code.errors)) for k in kernels.by_key.values()
+        KernelEntry(made.code.symbol, names.fresh(made.kernel.name), key, tuple(made.code.errors))
+        for key, made in kernels.by_key.items()
     ]
     return Program(tuple(functions), tuple(entries))
 

@@ -105,6 +105,7 @@ def test_mistakes_are_refused_and_change_no_file(tuned):
         ("tune small.onnx --trials -1", "trials"),
         ("tune small.onnx --threads 0", "threads"),
         ("tune small.onnx --target pentium", "pentium"),
+        ("tune small.onnx --remote env --cluster none", "only one"),
         ("tune small.onnx --db small.tt", "not a database"),
         ("build odd.onnx -o a.tt", "Frobnicate Twiddle"),
         ("build small.onnx", "--output"),
@@ -169,6 +170,22 @@ def test_bench_with_a_profile_and_a_comparison(tuned, monkeypatch):
     assert [(row["layer"], row["calls"]) for row in result["profile"]] == [("y", 1)]
     text = succeeds("bench", "small.tt", "--inputs", "in.npz", "--profile", "--compare", "small.onnx")
     assert "100.0%" in text and "ONNX Runtime" in text
+
+
+def test_a_profile_tells_kernels_of_one_name_apart(monkeypatch):
+    monkeypatch.setattr("tracetune.timing.median_seconds.__defaults__", (0.01,))
+    script = """
+def main(x: float32[3, 5], v: float32[5, 7], w: float32[7, 9]):
+    first = x @ v
+    second = first @ w
+    return second
+"""
+    tt.build(tt.parse(script)).save("two.tt")
+    rows = succeeds("bench", "two.tt", "--profile", "--json")["profile"]
+    assert {row["layer"]: row["kernel"] for row in rows} == {
+        "first": "matmul 3x7x5",
+        "second": "matmul 3x9x7",
+    }
 
 
 def test_a_dump_holds_every_step(tuned):
