@@ -115,3 +115,9 @@ def test_the_manual_names_what_is_public_and_nothing_else():
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_readmes_timings_are_those_of_the_performance_page():
+    timings = re.findall(r"\| ([\d.]+ [mu]s) ", PAGES[0].read_text())
+    measured = (ROOT / "docs/performance.md").read_text()
+    assert timings and [timing for timing in timings if f"| {timing} " not in measured] == []

@@ -54,7 +54,7 @@ class Launcher:
         for requirement in instance.requirements:
             subject = f"{name}: {requirement.message}"
             sizes.require(requirement.left, requirement.relation, requirement.right, subject)
-        for symbol, size in zip(call.kernel.symbols, call.sizes, strict=True):
+        for symbol, size in call.size_of_symbol.items():
             if symbol.low >= 0:
                 sizes.require(size, ">=", 0, f"{name}, size {symbol}")
         inputs = tuple(

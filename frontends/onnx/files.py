@@ -6,7 +6,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import onnx
@@ -15,9 +15,9 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tracetune.base.dtypes import DType
 from tracetune.base.errors import ModelError
+from tracetune.ir.loop.arithmetic import Array
 
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto"
-Array: TypeAlias = np.ndarray[Any, Any]
 
 _DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 

@@ -15,7 +15,7 @@ import numpy as np
 from tracetune.base.dtypes import DType
 from tracetune.ir.graph.types import FunctionType, ScalarType, ShapeType, TensorType, TupleType, Type
 from tracetune.ir.loop.kernel import Kernel
-from tracetune.ir.symbolic import Dim, SymInt
+from tracetune.ir.symbolic import Dim, Symbol, SymInt
 
 if TYPE_CHECKING:
     from tracetune.ir.graph.operator import Operator
@@ -107,6 +107,10 @@ class KernelCall(Value):
     args: tuple[Value, ...]
     sizes: tuple[Dim, ...]
     type: Type
+
+    @property
+    def size_of_symbol(self) -> dict[Symbol, Dim]:
+        return dict(zip(self.kernel.symbols, self.sizes, strict=True))
 
 
 @dataclass(frozen=True, eq=False)

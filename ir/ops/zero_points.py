@@ -12,8 +12,8 @@ import numpy as np
 
 from tracetune.base.dtypes import DType
 from tracetune.ir import symbolic
+from tracetune.ir.graph.described import dtype_of, shape_of
 from tracetune.ir.graph.nodes import Constant, Value
-from tracetune.ir.graph.types import TensorType
 from tracetune.ir.ops.creation import size_tensor
 from tracetune.ir.ops.elementwise import bitcast, bitwise_xor, cast, multiply, subtract
 from tracetune.ir.ops.manipulation import broadcast_to, reshape
@@ -65,21 +65,6 @@ def with_other_sign(x: Value) -> Value:
         return Constant(np.asarray(x.data.view(np.uint8) ^ np.uint8(128)).view(dtype.numpy), x.name)
     top_bit = Constant(np.array(128, np.uint8).view(dtype.numpy))
     return bitwise_xor(bitcast(x, dtype=dtype), top_bit)
-
-
-def shape_of(x: Value) -> tuple[Dim, ...]:
-    assert isinstance(x.type, TensorType) and x.type.shape is not None
-    return x.type.shape
-
-
-def dtype_of(x: Value) -> DType:
-    assert isinstance(x.type, TensorType) and x.type.dtype is not None
-    return x.type.dtype
-
-
-def is_described(x: Value) -> bool:
-    """Whether `shape_of` and `dtype_of` apply."""
-    return isinstance(x.type, TensorType) and x.type.shape is not None and x.type.dtype is not None
 
 
 def _offset(zero: Value | None) -> Value | None:

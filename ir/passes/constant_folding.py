@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import TypeAlias
 
 from tracetune.base.errors import Error
 from tracetune.ir import symbolic
@@ -29,6 +27,7 @@ from tracetune.ir.graph.nodes import (
 )
 from tracetune.ir.graph.traverse import Mutator
 from tracetune.ir.graph.types import ShapeType, Type
+from tracetune.ir.loop.arithmetic import Array
 from tracetune.ir.loop.define import free_symbols
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.ops.markers import stops_lifting
@@ -36,7 +35,6 @@ from tracetune.ir.passes.kernels.calls import call_with_stages, in_callers_sizes
 from tracetune.ir.passes.kinds import Pass, function_pass
 from tracetune.ir.symbolic import Symbol
 
-Array: TypeAlias = np.ndarray[Any, Any]
 Evaluator: TypeAlias = Callable[[Kernel, Sequence[Array], Sequence[int]], Sequence[Array]]
 
 # A result is folded if it is small, or not much larger than the constants that it goes back to.

@@ -11,6 +11,7 @@ import numpy as np
 
 from tracetune.base.dtypes import DType
 from tracetune.base.errors import UsageError
+from tracetune.ir.graph.described import dtype_of, shape_of
 from tracetune.ir.graph.nodes import Constant, Value
 from tracetune.ir.graph.types import TensorType
 from tracetune.ir.ops.creation import size_tensor
@@ -21,16 +22,6 @@ from tracetune.ir.patterns.matching import Composite, Match
 from tracetune.ir.symbolic import Dim
 
 Arguments = Sequence[Value | None]
-
-
-def shape_of(value: Value) -> tuple[Dim, ...]:
-    assert isinstance(value.type, TensorType) and value.type.shape is not None
-    return value.type.shape
-
-
-def _dtype(value: Value) -> DType:
-    assert isinstance(value.type, TensorType) and value.type.dtype is not None
-    return value.type.dtype
 
 
 def _tensor(name: str, test: Callable[[tuple[Dim, ...]], object] = lambda shape: True) -> Pattern:
@@ -192,7 +183,7 @@ def _attention() -> Composite:
         return last_axis and match["weights"].type == match["product"].type
 
     def arguments(match: Match) -> Arguments:
-        scale = _scalar(1, _dtype(match["query"]))
+        scale = _scalar(1, dtype_of(match["query"]))
         for place in places:
             for kind, apply in (("factor", multiply), ("divisor", divide)):
                 if f"{place}_{kind}" in match:
@@ -213,7 +204,7 @@ def _attention() -> Composite:
 def _embedding() -> Composite:
     table = _tensor("table", lambda shape: len(shape) == 2)
     lookup = call("gather", table, _tensor("indices", len), axis=lambda axis: axis in (None, 0, -2))
-    return Composite("embedding", lookup, lambda match: _dtype(match["table"]).is_float)
+    return Composite("embedding", lookup, lambda match: dtype_of(match["table"]).is_float)
 
 
 # Larger ones come first, since each takes what it matches away from the rest.

@@ -11,13 +11,14 @@ from tracetune.base.errors import UsageError
 from tracetune.ir.graph.builder import caller_of
 from tracetune.ir.graph.nodes import Constant, Function, GlobalRef, Module, Value
 from tracetune.ir.graph.types import FunctionType
+from tracetune.ir.loop.arithmetic import Array
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.script.reading.functions import FunctionReader
 from tracetune.ir.script.reading.kernels import read_kernel
 from tracetune.ir.script.reading.scope import Scope
 from tracetune.ir.script.reading.source import ScriptError, Source, at, called, fail, is_filler
 from tracetune.ir.script.reading.values import Global, ValueReader
-from tracetune.ir.script.weights import Array, Script
+from tracetune.ir.script.weights import Script
 
 __all__ = ["ScriptError", "parse", "parse_kernel"]
 

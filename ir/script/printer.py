@@ -12,13 +12,14 @@ from tracetune.ir import symbolic
 from tracetune.ir.graph import nodes, operands, relations
 from tracetune.ir.graph.nodes import Binding, Body, Constant, Function, Module, Value, Var
 from tracetune.ir.graph.types import FunctionType, ObjectType, ScalarType, TensorType, Type
+from tracetune.ir.loop.arithmetic import Array
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.loop.key import kernel_key
 from tracetune.ir.script import spelling
 from tracetune.ir.script.loop_printer import LoopPrinter
 from tracetune.ir.script.namer import Namer
 from tracetune.ir.script.spelling import indented, show_keywords, show_text
-from tracetune.ir.script.weights import Array, Script, bytes_of, digest_of
+from tracetune.ir.script.weights import Script, bytes_of, digest_of
 from tracetune.ir.symbolic import Symbol
 
 # What a function can call beside operators. Nothing else that can be called may have such a name.
@@ -187,7 +188,7 @@ class _Printer:
         if isinstance(value, nodes.ExternCall):
             parts.insert(0, show_text(value.name))
         if isinstance(value, nodes.KernelCall):
-            sizes = dict(zip(value.kernel.symbols, value.sizes, strict=True))
+            sizes = value.size_of_symbol
             for position, (buffer, arg) in enumerate(zip(value.kernel.inputs, value.args, strict=True)):
                 if relations.substitute_type(TensorType(buffer.shape, buffer.dtype), sizes) != arg.type:
                     parts[position] = f"flat({parts[position]})"

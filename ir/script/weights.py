@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tracetune.ir.graph.nodes import Constant
-
-Array: TypeAlias = np.ndarray[Any, Any]
+from tracetune.ir.loop.arithmetic import Array
 
 _digests: WeakKeyDictionary[Constant, str] = WeakKeyDictionary()
 

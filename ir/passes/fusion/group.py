@@ -46,7 +46,7 @@ class _Node:
         return self.call.kernel.outputs[0].dtype in (DType.INT8, DType.UINT8)
 
     def shape_of(self, buffer: Buffer) -> tuple[Dim, ...]:
-        sizes = dict(zip(self.call.kernel.symbols, self.call.sizes, strict=True))
+        sizes = self.call.size_of_symbol
         return tuple(symbolic.substitute(dim, sizes) for dim in buffer.shape)
 
     @property

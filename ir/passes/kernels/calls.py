@@ -15,14 +15,14 @@ def in_callers_sizes(call: KernelCall) -> Kernel:
     """The kernel of `call` in the symbols of the function around it."""
     if call.sizes == call.kernel.symbols:
         return call.kernel
-    sizes = dict(zip(call.kernel.symbols, call.sizes, strict=True))
+    sizes = call.size_of_symbol
     return call.kernel.substitute(sizes, symbolic.in_order(symbolic.symbols_of(*call.sizes)))
 
 
 def call_instead(call: KernelCall, kernel: Kernel, more: Mapping[Buffer, Value] | None = None) -> KernelCall:
     """A call of `kernel`, whose inputs and symbols are among those of the old kernel and `more`."""
     args = dict(zip(call.kernel.inputs, call.args, strict=True)) | dict(more or {})
-    sizes = dict(zip(call.kernel.symbols, call.sizes, strict=True))
+    sizes = call.size_of_symbol
     return KernelCall(
         kernel, tuple(args[x] for x in kernel.inputs), tuple(sizes[x] for x in kernel.symbols), call.type
     )

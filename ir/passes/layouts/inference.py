@@ -232,7 +232,7 @@ class _Graph:
         self.equate(self.tensors(body.result), results)
 
     def kernel_call(self, call: KernelCall, var: Var) -> None:
-        sizes = dict(zip(call.kernel.symbols, call.sizes, strict=True))
+        sizes = call.size_of_symbol
 
         def seen_by_kernel(tensor: _Tensor, type: object, shape: tuple[symbolic.Dim, ...]) -> _Tensor:
             own = TensorType(tuple(symbolic.substitute(dim, sizes) for dim in shape))

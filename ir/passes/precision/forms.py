@@ -11,6 +11,7 @@ import numpy as np
 from tracetune.base.dtypes import DType
 from tracetune.ir.graph import infer
 from tracetune.ir.graph.builder import Builder
+from tracetune.ir.graph.described import shape_of
 from tracetune.ir.graph.nodes import Constant, Value
 from tracetune.ir.ops import dynamic_quantization as dynamic
 from tracetune.ir.ops import elementwise, quantization, zero_points
@@ -19,7 +20,6 @@ from tracetune.ir.ops.indexing import gather
 from tracetune.ir.ops.manipulation import reshape
 from tracetune.ir.ops.reduction import reduce_max, reduce_sum
 from tracetune.ir.ops.widening import conv_widening, matmul_widening
-from tracetune.ir.ops.zero_points import shape_of
 from tracetune.ir.passes.precision.layers import Layer
 
 Form = Callable[[Builder, Layer], Value]

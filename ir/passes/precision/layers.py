@@ -9,12 +9,12 @@ import numpy as np
 
 from tracetune.base.dtypes import DType
 from tracetune.ir import symbolic
+from tracetune.ir.graph.described import dtype_of, is_described, shape_of
 from tracetune.ir.graph.nodes import Constant, Module, OpCall, Value, Var
 from tracetune.ir.graph.operands import all_bindings
 from tracetune.ir.ops.contraction import matmul
 from tracetune.ir.ops.convolution import conv
 from tracetune.ir.ops.manipulation import transpose
-from tracetune.ir.ops.zero_points import dtype_of, is_described, shape_of
 from tracetune.ir.passes.kinds import is_optimizable
 from tracetune.ir.passes.precision import outliers
 from tracetune.ir.symbolic import Dim

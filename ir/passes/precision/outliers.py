@@ -11,11 +11,11 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from tracetune.ir.graph.described import is_described, shape_of
 from tracetune.ir.graph.nodes import Constant, OpCall, Value
 from tracetune.ir.ops.elementwise import add, cast, multiply
 from tracetune.ir.ops.manipulation import reshape
 from tracetune.ir.ops.normalization import layer_norm, rms_norm
-from tracetune.ir.ops.zero_points import is_described, shape_of
 
 # Each costs as much as four channels in 8 bits, so a narrower layer would gain nothing.
 _CHANNELS, _LEAST_WIDTH = 16, 128

@@ -8,16 +8,18 @@ import numpy as np
 
 from tracetune.base.dtypes import DType
 from tracetune.base.target import Target
+from tracetune.ir.graph.described import dtype_of, is_described, shape_of
 from tracetune.ir.graph.nodes import Block, Constant, Function, Module, OpCall, Value, Var
 from tracetune.ir.graph.operands import all_bindings
 from tracetune.ir.graph.traverse import Mutator
+from tracetune.ir.loop.arithmetic import Array
 from tracetune.ir.ops import activation, elementwise, manipulation, quantization, zero_points
 from tracetune.ir.ops.sizes import axis_in
-from tracetune.ir.ops.zero_points import dtype_of, is_described, shape_of, with_other_sign
+from tracetune.ir.ops.zero_points import with_other_sign
 from tracetune.ir.passes.dead_code import live_part
 from tracetune.ir.passes.kinds import Pass, function_pass
 from tracetune.ir.passes.quantized.rules import PRODUCTS, RULES
-from tracetune.ir.passes.quantized.tensors import Array, Quantized, activation_type, per_channel
+from tracetune.ir.passes.quantized.tensors import Quantized, activation_type, per_channel
 
 _INTEGER_PRODUCTS = (quantization.matmul_integer, quantization.conv_integer)
 _MARKS = (quantization.dequantize, *_INTEGER_PRODUCTS)

@@ -13,8 +13,10 @@ import numpy as np
 
 from tracetune.base.dtypes import DType
 from tracetune.ir import symbolic
+from tracetune.ir.graph.described import shape_of
 from tracetune.ir.graph.nodes import Constant, OpCall, Value
 from tracetune.ir.graph.operator import Operator
+from tracetune.ir.loop.arithmetic import Array
 from tracetune.ir.ops import (
     activation,
     contraction,
@@ -29,8 +31,7 @@ from tracetune.ir.ops import (
 from tracetune.ir.ops.reduction import Rows
 from tracetune.ir.ops.sizes import axes_in
 from tracetune.ir.ops.window import Window
-from tracetune.ir.ops.zero_points import shape_of
-from tracetune.ir.passes.quantized.tensors import Array, Quantized
+from tracetune.ir.passes.quantized.tensors import Quantized
 
 Operands: TypeAlias = Sequence[Quantized | None]
 Rule: TypeAlias = Callable[[OpCall, Operands], Quantized | None]

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
 import numpy as np
 
 from tracetune.base.dtypes import DType
 from tracetune.base.target import Target
 from tracetune.ir import symbolic
+from tracetune.ir.graph.described import dtype_of, shape_of
 from tracetune.ir.graph.nodes import Constant, Value
+from tracetune.ir.loop.arithmetic import Array
 from tracetune.ir.ops.elementwise import cast, multiply, subtract
-from tracetune.ir.ops.zero_points import dtype_of, shape_of
-
-Array: TypeAlias = np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from tracetune.ir.graph import infer, nodes, relations
 from tracetune.ir.graph.nodes import Constant, Value
 from tracetune.ir.graph.types import FunctionType, ObjectType, ScalarType, ShapeType, TensorType, Type
 from tracetune.ir.loop import expr
+from tracetune.ir.loop.arithmetic import Array
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.ops import sizes
 from tracetune.ir.ops.catalog import operators
@@ -31,7 +32,7 @@ from tracetune.ir.script.reading.scope import (
 )
 from tracetune.ir.script.reading.source import arguments, at, called, fail, text_of
 from tracetune.ir.script.spelling import show_type
-from tracetune.ir.script.weights import Array, bytes_of
+from tracetune.ir.script.weights import bytes_of
 from tracetune.ir.symbolic import Dim, SymInt
 
 INFIX: dict[type, str] = {
