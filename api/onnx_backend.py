@@ -12,7 +12,9 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from tracetune.base.errors import InputError, ModelError, UsageError
 from tracetune.building import build
+from tracetune.frontends.onnx.files import ModelFile
 from tracetune.frontends.onnx.importer import from_onnx
+from tracetune.frontends.onnx.topology import nested_nodes
 from tracetune.runtime.model import Model
 
 _BUILD_OPTIONS = ("db", "target", "shapes", "threads", "mode")
@@ -34,18 +36,29 @@ class PreparedModel(BackendRep):
 
 class TracetuneBackend(Backend):
     @classmethod
-    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+    def is_compatible(
+        cls, model: onnx.ModelProto, device: str = "CPU", *, conforming: bool = True, **kwargs: Any
+    ) -> bool:
         try:
+            if conforming:
+                _check_conformance(model)
             from_onnx(model)
         except ModelError:
             return False
         return cls.supports_device(device)
 
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
-        """Builds the model. Options of `tracetune.build` are passed on, and those of test runners ignored."""
+    def prepare(
+        cls, model: onnx.ModelProto, device: str = "CPU", *, conforming: bool = True, **kwargs: Any
+    ) -> PreparedModel:
+        """Builds the model. Options of `tracetune.build` are passed on, and those of test runners ignored.
+
+        With `conforming`, forms of operators whose results cannot equal ONNX's stored ones are refused.
+        """
         if not cls.supports_device(device):
             raise UsageError(f"the device must be CPU, not {device!r}")
+        if conforming:
+            _check_conformance(model)
         return PreparedModel(
             build(model, **{name: kwargs[name] for name in _BUILD_OPTIONS if name in kwargs})
         )
@@ -74,11 +87,32 @@ class TracetuneBackend(Backend):
         model = helper.make_model(
             helper.make_graph([node], node.op_type, params, results), opset_imports=[opset]
         )
-        return cls.prepare(model, device, **kwargs).run(arrays)
+        return cls.prepare(model, device, **{"conforming": False, **kwargs}).run(arrays)
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
         return device.partition(":")[0] == "CPU"
+
+
+def _check_conformance(model: onnx.ModelProto) -> None:
+    for node in nested_nodes(ModelFile.open(model).proto.graph.node):
+        if reason := _departure(node):
+            raise ModelError(
+                f"{node.op_type} {reason}, so it cannot match ONNX's stored results; "
+                "pass conforming=False, or use tracetune.build"
+            )
+
+
+def _departure(node: onnx.NodeProto) -> str | None:
+    flags = {attribute.name for attribute in node.attribute if attribute.i}
+    is_dilated = any(a.name == "dilations" and set(a.ints) - {1} for a in node.attribute)
+    if node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial"):
+        return "draws other random numbers than NumPy"
+    if node.op_type == "DFT" and "inverse" in flags and "onesided" not in flags:
+        return "with inverse and without onesided lacks the rounding errors of NumPy's float32 transform"
+    if node.op_type == "AveragePool" and is_dilated and {"ceil_mode", "count_include_pad"} <= flags:
+        return "with dilations, ceil_mode and count_include_pad leaves out the overhang, as ONNX Runtime does"
+    return None
 
 
 is_compatible = TracetuneBackend.is_compatible

@@ -13,6 +13,7 @@ from tracetune.ir.graph.builder import Builder
 from tracetune.ir.graph.nodes import Function, Shape, Tuple, Value, Var
 from tracetune.ir.graph.types import FunctionType, ShapeType, TensorType, TupleType
 from tracetune.ir.ops import indexing, manipulation
+from tracetune.ir.ops.sizes import replaced
 from tracetune.ir.symbolic import Dim, Symbol
 
 Branch = Callable[[], Sequence[Tensor]]
@@ -105,6 +106,9 @@ def iterate(
 
 
 def item_at(x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
+    if x.shape[axis] == 0 and index.data is None:
+        # The body of a loop over nothing never runs, but must be written for the types of its results.
+        return x.writer.scalar(0, x.dtype).broadcast_to(*replaced(x.shape, axis))
     return x.apply(indexing.gather, index, axis=axis)
 
 
@@ -143,7 +147,7 @@ class _Loop:
         results = self._call(
             self._range, (first, length), state, self._results(None if self.may_stop else length)
         )
-        return results[: self.may_stop], results[self.may_stop :]
+        return (results[:1], results[1:]) if self.may_stop else ([], results)
 
     def _try_body(
         self, outside: Builder, step: Callable[[Tensor, Sequence[Tensor]], Step]
@@ -185,7 +189,7 @@ class _Loop:
         ]
 
     def _carried(self) -> list[_Outline]:
-        return [_Outline(DType.BOOL, ())] * self.may_stop + self.state
+        return [_Outline(DType.BOOL, ()), *self.state] if self.may_stop else self.state
 
     def _results(self, length: Dim | None) -> list[_Outline]:
         return self._carried() + [outline.stacked(length) for outline in self.outputs]

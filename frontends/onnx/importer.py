@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, ValueInfoProto, helper
 
@@ -13,6 +13,7 @@ from tracetune.base.errors import IRError, ModelError
 from tracetune.frontends.onnx import schemas, topology
 from tracetune.frontends.onnx.files import ModelFile, Source, dtype_of
 from tracetune.frontends.onnx.node import Node, Subgraph, all_converters
+from tracetune.frontends.onnx.sequences import TensorSequence
 from tracetune.frontends.writer import Tensor, Writer
 from tracetune.ir.graph.builder import Builder
 from tracetune.ir.graph.nodes import Module, Tuple, Var
@@ -23,6 +24,8 @@ from tracetune.ir.symbolic import Dim, Symbol
 # What exporters write for a size that has no name. Two such sizes need not agree.
 _ANONYMOUS = frozenset({"", "?", "*", "-1", "None"})
 _DEEPEST_CALL = 48
+
+_Value: TypeAlias = Tensor | TensorSequence | None
 
 
 def from_onnx(model: Source) -> Module:
@@ -49,12 +52,12 @@ class _Frame:
     """What nodes can refer to: in the main graph, or in one call of a function."""
 
     opsets: Mapping[str, int]
-    values: ChainMap[str, Tensor | None] = field(default_factory=ChainMap)
+    values: ChainMap[str, _Value] = field(default_factory=ChainMap)
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     prefix: str = ""
     callers: tuple[FunctionProto, ...] = ()
 
-    def value(self, name: str) -> Tensor | None:
+    def value(self, name: str) -> _Value:
         if name and name not in self.values:
             raise ModelError(f"nothing defines the value {name!r}")
         return self.values.get(name)
@@ -77,7 +80,7 @@ class _Importer:
         outputs = [frame.value(value.name) for value in graph.output]
         if None in outputs:
             raise ModelError(f"an output of the graph {graph.name!r} has no value")
-        return [output for output in outputs if output is not None]
+        return _tensors(outputs, f"an output of the graph {graph.name!r}")
 
     def _nodes(self, nodes: Sequence[NodeProto], frame: _Frame) -> None:
         for node in topology.in_order(nodes):
@@ -92,7 +95,7 @@ class _Importer:
             except (IRError, ModelError) as error:
                 raise ModelError(f"{node.op_type} node {name!r}: {error}") from None
 
-    def _node(self, node: NodeProto, name: str, frame: _Frame) -> Sequence[Tensor | None]:
+    def _node(self, node: NodeProto, name: str, frame: _Frame) -> Sequence[_Value]:
         domain = schemas.domain_of(node.domain)
         inputs = tuple(map(frame.value, node.input))
         attributes = {
@@ -111,20 +114,22 @@ class _Importer:
             attrs = {key: self._attribute(attribute, frame) for key, attribute in attributes.items()}
             self.writer.name_after(name)
             results = converter(Node(node.op_type, opset, inputs, attrs, tuple(node.output), self.writer))
-            return [results] if isinstance(results, Tensor) else results
+            return [results] if isinstance(results, Tensor | TensorSequence) else results
         if schema is None or not schemas.has_body(schema):
             raise ModelError("unsupported operator")
-        body = schemas.function_body(schema, opset, node, attributes, inputs)
+        _tensors(inputs, "an input")
+        tensors = [value if isinstance(value, Tensor) else None for value in inputs]
+        body = schemas.function_body(schema, opset, node, attributes, tensors)
         return self._call(body, inputs, attributes, name, frame)
 
     def _call(
         self,
         function: FunctionProto,
-        inputs: Sequence[Tensor | None],
+        inputs: Sequence[_Value],
         attributes: Mapping[str, AttributeProto],
         name: str,
         caller: _Frame,
-    ) -> list[Tensor | None]:
+    ) -> list[_Value]:
         if any(function is other for other in caller.callers):
             raise ModelError("a function cannot call itself")
         if len(caller.callers) == _DEEPEST_CALL:
@@ -158,6 +163,12 @@ class _Importer:
             return self.graph(graph, {v.name: x for v, x in zip(graph.input, inputs, strict=True)}, frame)
 
         return Subgraph(tuple(node.op_type for node in graph.node), len(graph.output), write)
+
+
+def _tensors(values: Sequence[_Value], what: str) -> list[Tensor]:
+    if any(isinstance(value, TensorSequence) for value in values):
+        raise ModelError(f"{what} is of the unsupported kind sequence; it must be a tensor")
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 def _text(value: Any) -> Any:

@@ -11,12 +11,13 @@ from typing import Any, TypeAlias, TypeVar
 
 from tracetune.base.errors import ModelError
 from tracetune.frontends.onnx import converters
+from tracetune.frontends.onnx.sequences import TensorSequence
 from tracetune.frontends.writer import Tensor, Writer
 from tracetune.ir.symbolic import Dim
 
 MICROSOFT = "com.microsoft"
 
-Converter: TypeAlias = "Callable[[Node], Tensor | Sequence[Tensor | None]]"
+Converter: TypeAlias = "Callable[[Node], Tensor | TensorSequence | Sequence[Tensor | None]]"
 
 C = TypeVar("C", bound=Converter)
 
@@ -41,7 +42,7 @@ class Node:
 
     op_type: str
     opset: int
-    inputs: tuple[Tensor | None, ...]
+    inputs: tuple[Tensor | TensorSequence | None, ...]
     attrs: Mapping[str, Any]
     outputs: tuple[str, ...]
     writer: Writer
@@ -52,11 +53,20 @@ class Node:
         return tensor
 
     def optional(self, position: int) -> Tensor | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        value = self.inputs[position] if position < len(self.inputs) else None
+        if isinstance(value, TensorSequence):
+            raise ModelError(f"input {position} is a sequence, which is unsupported here")
+        return value
+
+    @property
+    def sequence(self) -> TensorSequence:
+        if not isinstance(value := self.inputs[0], TensorSequence):
+            raise ModelError("input 0 must be a sequence")
+        return value
 
     @property
     def present(self) -> list[Tensor]:
-        return [tensor for tensor in self.inputs if tensor is not None]
+        return [tensor for tensor in map(self.optional, range(len(self.inputs))) if tensor is not None]
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and self.outputs[output] != ""

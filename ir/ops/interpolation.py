@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tracetune.base.dtypes import DType
 from tracetune.base.errors import IRError
@@ -13,8 +14,9 @@ from tracetune.ir import symbolic
 from tracetune.ir.graph.operator import operator
 from tracetune.ir.loop.define import compute, require
 from tracetune.ir.loop.expr import Buffer, Expr, apply, as_expr, const
-from tracetune.ir.ops.scalars import clipped, select
-from tracetune.ir.ops.sizes import require_rank, require_shape
+from tracetune.ir.ops.scalars import clipped, select, wide_type, widen
+from tracetune.ir.ops.sizes import require_rank, require_shape, require_sizes
+from tracetune.ir.ops.window import Window
 from tracetune.ir.symbolic import Axis, Dim
 
 FILTER_RADIUS = {"linear": 1, "cubic": 2}
@@ -95,6 +97,55 @@ def grid_sample(
         return sample(x, (n, c), along).astype(x.dtype)
 
     return compute((*x.shape[:2], *grid.shape[1:-1]), value, "grid_sample")
+
+
+@operator
+def affine_grid(theta: Buffer, *, sizes: tuple[Dim, ...], align_corners: bool = False) -> Buffer:
+    """The grid for `grid_sample` that maps an image of `sizes` by the matrices `theta`."""
+    rank = len(sizes)
+    require_shape(theta.shape, (*theta.shape[:1], rank, rank + 1), "theta")
+    require_sizes(sizes)
+    dtype = wide_type(theta.dtype)
+
+    def place(index: Axis, size: Dim) -> Expr:
+        if align_corners:
+            return as_expr(2 * index, dtype) / symbolic.maximum(size - 1, 1) - 1
+        return as_expr(2 * index + 1, dtype) / size - 1
+
+    def value(n: Axis, *i: Axis) -> Expr:
+        places = reversed(list(map(place, i[:-1], sizes)))
+        terms = (widen(theta[n, i[-1], d]) * at for d, at in enumerate(places))
+        return sum(terms, widen(theta[n, i[-1], rank])).astype(theta.dtype)
+
+    return compute((theta.shape[0], *sizes, rank), value, "affine_grid")
+
+
+@operator
+def deformed_patches(
+    x: Buffer, offsets: Buffer, mask: Buffer | None = None, *, groups: int = 1, **geometry: Any
+) -> Buffer:
+    """[batch, channels, taps, *steps]: what each tap of a window reads, when moved by its offsets.
+
+    The channels form `groups` with offsets and a mask of their own.
+    """
+    window = Window.over(x.shape, **geometry)
+    window.require_fit()
+    require(1, "<=", groups, "the number of offset groups must be positive")
+    (batch, channels, *_), rank, taps = x.shape, x.rank - 2, symbolic.product(window.kernel)
+    members = channels // groups
+    require(members * groups, "==", channels, "the offset groups do not divide the channels")
+    require_shape(offsets.shape, (batch, groups * taps * rank, *window.steps), "the offsets")
+    if mask:
+        require_shape(mask.shape, (batch, groups * taps, *window.steps), "the mask")
+
+    def value(n: Axis, c: Axis, tap: Axis, *step: Axis) -> Expr:
+        own = c // members * taps + tap
+        usual = window.unpadded(window.positions(step, symbolic.unflatten(tap, window.kernel)))
+        moved = (widen(offsets[n, own * rank + d, *step]) + at for d, at in enumerate(usual))
+        read = sample(x, (n, c), [taps_around(place, "linear") for place in moved])
+        return (read * widen(mask[n, own, *step]) if mask else read).astype(x.dtype)
+
+    return compute((batch, channels, taps, *window.steps), value, "patches")
 
 
 def _reflected(position: Expr, size: Dim, align_corners: bool) -> Expr:

@@ -8,7 +8,7 @@ from tracetune.base.dtypes import DType
 from tracetune.ir.graph.operator import operator
 from tracetune.ir.loop.define import compute, require
 from tracetune.ir.loop.expr import Buffer, Expr, apply, as_expr
-from tracetune.ir.ops.scalars import select
+from tracetune.ir.ops.scalars import expm1, log1p, only_element, select
 from tracetune.ir.ops.sizes import require_rank, require_sizes
 from tracetune.ir.symbolic import Axis, Dim
 
@@ -45,3 +45,24 @@ def frames(x: Buffer, *, length: Dim, step: Dim) -> Buffer:
     require(length, "<=", x.shape[1], "a frame is longer than the signal")
     shape = (x.shape[0], (x.shape[1] - length) // step + 1, length, *x.shape[2:])
     return compute(shape, lambda n, frame, k, *rest: x[n, frame * step + k, *rest], "frames")
+
+
+@operator
+def mel_weights(rate: Buffer, low: Buffer, high: Buffer, *, bands: Dim, length: Dim, dtype: DType) -> Buffer:
+    """Triangular filters [length // 2 + 1, bands], evenly spaced in mels from `low` to `high` hertz."""
+    require_sizes([bands, length])
+    hertz, *ends = (only_element(x, "a frequency").astype(DType.FLOAT64) for x in (rate, low, high))
+    first, last = (log1p(end / 700) for end in ends)
+
+    def corner(n: Axis) -> Expr:
+        frequency = 700 * expm1(first + (last - first) / (bands + 2) * n)
+        return apply("floor", frequency * (length + 1) / hertz)
+
+    corners = compute((bands + 2,), corner, "corners")
+
+    def weight(bin: Axis, band: Axis) -> Expr:
+        at, (left, peak, right) = as_expr(bin, DType.FLOAT64), (corners[band + n] for n in range(3))
+        slope = select(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))
+        return select(apply("eq", at, peak), 1, apply("max", slope, 0)).astype(dtype)
+
+    return compute((length // 2 + 1, bands), weight, "mel_weights")

@@ -10,7 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
-from onnx_graphs import runtime_results
+from onnx_graphs import assert_same, floats, node_model, runtime_results
 
 import tracetune as tt
 from tracetune.base.dtypes import DType
@@ -21,14 +21,6 @@ from tracetune.frontends.onnx.topology import nested_nodes
 
 with warnings.catch_warnings(action="ignore"):
     CASES = load_model_tests(kind="node")
-
-# These store NumPy's random numbers. The distribution is tested with the other random operators.
-RANDOM = r"test_bernoulli.*"
-# This divides by taps that overhang the padding, unlike ONNX Runtime, PyTorch and ONNX's other tests.
-DISPUTED = r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-# The stored results carry more rounding error than the tests allow: that of a float32 transform, and
-# that of a softmax whose every step is rounded to float16.
-NOISY = {r"test_dft_inverse(_opset19)?": 1e-6, r"test_attention_4d_causal_fp16_expanded": 5e-4}
 
 
 def has_our_types(case):
@@ -51,24 +43,30 @@ def test_node(case):
         causes = names if has_our_types(case) else {*names, "unsupported"}
         assert any(cause in str(refusal) for cause in causes)
         return
-    atol = next((bound for name, bound in NOISY.items() if re.fullmatch(name, case.name)), case.atol)
     for given, stored in case.data_sets:
-        inputs, expected = as_arrays(given), as_arrays(stored)
-        actual = list(prepared.run(inputs))
-        if re.fullmatch(RANDOM, case.name):
-            assert (actual[0].shape, actual[0].dtype) == (expected[0].shape, expected[0].dtype)
-            assert np.isin(actual[0], [0, 1]).all()
-            continue
-        if re.fullmatch(DISPUTED, case.name):
-            expected = runtime_results(case.model, {"x": inputs[0]})
-        Runner.assert_similar_outputs(expected, actual, case.rtol, atol)
+        Runner.assert_similar_outputs(as_arrays(stored), prepared.run(as_arrays(given)), case.rtol, case.atol)
 
 
-def test_nine_in_ten_are_held_to_their_stored_results():
-    cases, excepted = list(filter(has_our_types, CASES)), "|".join([RANDOM, DISPUTED, *NOISY])
-    held = [c for c in cases if not re.fullmatch(excepted, c.name) and tt.onnx_backend.is_compatible(c.model)]
-    print(f"{len(held)} of {len(cases)} node tests with supported types, and {len(CASES)} in all")
-    assert len(held) >= 0.9 * len(cases) > 1000
+def test_nine_in_ten_are_accepted():
+    cases = list(filter(has_our_types, CASES))
+    accepted = [case for case in cases if tt.onnx_backend.is_compatible(case.model)]
+    print(f"{len(accepted)} of {len(cases)} node tests with supported types, and {len(CASES)} in all")
+    assert len(accepted) >= 0.9 * len(cases) > 1000
+
+
+@pytest.mark.parametrize(
+    ("op", "attrs"),
+    [
+        ("DFT", {"inverse": 1}),
+        ("AveragePool", {"kernel_shape": [2], "dilations": [2], "ceil_mode": 1, "count_include_pad": 1}),
+    ],
+)
+def test_what_departs_from_the_stored_results_runs_on_request(op, attrs):
+    model, feeds = node_model(op, [floats(np.random.default_rng(0), 1, 10, 2 if op == "DFT" else 7)], **attrs)
+    with pytest.raises(tt.ModelError, match=f"{op}.*conforming=False"):
+        tt.onnx_backend.prepare(model)
+    (result,) = tt.onnx_backend.prepare(model, conforming=False).run(feeds)
+    assert_same(result, runtime_results(model, feeds)[0])
 
 
 def test_the_manual_lists_the_operators():

@@ -65,7 +65,7 @@ def node_model(op, inputs, *, opset=21, outputs=1, domain="", dynamic=False, **a
 
 
 def run(model, feeds):
-    return tt.onnx_backend.prepare(model).run(feeds)
+    return tt.onnx_backend.prepare(model, conforming=False).run(feeds)
 
 
 def run_node(op, inputs, **options):
@@ -95,7 +95,7 @@ def assert_same(actual, expected, tolerance=1e-4, steps=0):
 
 def check_model(model, *calls, **bounds):
     """One build of `model` must equal ONNX Runtime on each of the feeds."""
-    prepared = tt.onnx_backend.prepare(model)
+    prepared = tt.onnx_backend.prepare(model, conforming=False)
     for feeds in calls:
         for actual, expected in zip(prepared.run(feeds), runtime_results(model, feeds), strict=True):
             assert_same(actual, expected, **bounds)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+from tracetune.base.dtypes import DType
 from tracetune.base.errors import ModelError
 from tracetune.frontends.onnx.converters.shapes import as_matrix
 from tracetune.frontends.onnx.files import dtype_of
@@ -23,11 +26,23 @@ def softmax(node: Node) -> Tensor:
         y = best.apply(
             indexing.one_hot, node.writer.constant([0, 1], x.dtype), depth=x.shape[axis], axis=axis
         )
+    elif node.op_type == "Softmax" and x.dtype is DType.FLOAT16:
+        y = _stepwise_softmax(x, axis)
     else:
         y = x.apply(
             normalization.softmax if node.op_type == "Softmax" else normalization.log_softmax, axis=axis
         )
     return y.reshape(*node[0].shape)
+
+
+def _stepwise_softmax(x: Tensor, axis: int) -> Tensor:
+    """The specification's function body, which rounds each step to the type of `x`."""
+    powers = (x - x.apply(reduction.reduce_max, axes=(axis,), keepdims=True)).apply(elementwise.exp)
+    wide = powers.astype(DType.FLOAT32)
+    total = wide.apply(reduction.reduce_sum, axes=(axis,), keepdims=True)
+    rounded = total.astype(x.dtype).astype(DType.FLOAT32)
+    # The sum of a very long row would overflow, and then stays as it is.
+    return (wide / (rounded < math.inf).where(rounded, total)).astype(x.dtype)
 
 
 @converts("LayerNormalization")

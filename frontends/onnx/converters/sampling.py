@@ -1,4 +1,4 @@
-"""Resize, GridSample and RoiAlign."""
+"""Operators that read an image between its pixels."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from typing import Any
 from tracetune.base.dtypes import DType
 from tracetune.base.errors import ModelError
 from tracetune.frontends.onnx.converters.shapes import as_shape
+from tracetune.frontends.onnx.converters.windows import plus_bias
 from tracetune.frontends.onnx.node import Node, converts
 from tracetune.frontends.writer import Tensor
-from tracetune.ir.ops import detection, indexing, interpolation, reduction, resize
-from tracetune.ir.ops.sizes import axes_in
+from tracetune.ir import symbolic
+from tracetune.ir.ops import convolution, detection, indexing, interpolation, reduction, resize
+from tracetune.ir.ops.sizes import axes_in, require_rank
 from tracetune.ir.symbolic import Dim
 
 _OLD_MODES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
@@ -80,6 +82,9 @@ def _scaled(node: Node, old: Sequence[Dim], scales: Tensor) -> list[Dim]:
     """The sizes times the scales, rounded down. Simple constant scales keep symbolic sizes symbolic."""
     if scales.data is not None and not ((scales.data > 0) & (scales.data < 2**31)).all():
         raise ModelError(f"cannot resize by the scales {scales.data.tolist()}")
+    if scales.data is None:
+        (valid,) = node.writer.sizes((scales > 0).astype(DType.INT64).apply(reduction.reduce_sum, axes=(0,)))
+        node.writer.require(valid, len(old), "the scales of a resize must be positive numbers")
     sizes = []
     for n, size in enumerate(old):
         ratio = None if scales.data is None else Fraction(float(scales.data[n]))
@@ -111,6 +116,34 @@ def _grid_sample(node: Node) -> Tensor:
         padding=node.attr("padding_mode"),
         align_corners=bool(node.attr("align_corners")),
     )
+
+
+@converts("AffineGrid")
+def _affine_grid(node: Node) -> Tensor:
+    shape = as_shape(node, node.required_sizes(1))
+    node.writer.require(node[0].dimensions(3)[0], symbolic.product(shape[:1]), "the batch sizes differ")
+    return node[0].apply(
+        interpolation.affine_grid, sizes=shape[2:], align_corners=bool(node.attr("align_corners"))
+    )
+
+
+@converts("DeformConv")
+def _deformable_conv(node: Node) -> Tensor:
+    x, weight, groups = node[0], node[1], node.attrs.get("group", 1)
+    require_rank(weight.shape, 3, "the weight")
+    (filters, _, *kernel), geometry = weight.shape, ("strides", "pads", "dilations")
+    patches = x.apply(
+        interpolation.deformed_patches,
+        node[2],
+        node.optional(4),
+        kernel=tuple(kernel),
+        groups=node.attrs.get("offset_group", 1),
+        **{name: node.attrs.get(name) for name in geometry},
+    )
+    batch, channels, taps, *steps = patches.shape
+    pointwise = weight.reshape(filters, symbolic.product(weight.shape[1:]), *[1] * len(steps))
+    y = patches.reshape(batch, channels * taps, *steps).apply(convolution.conv, pointwise, groups=groups)
+    return plus_bias(y, node.optional(3))
 
 
 @converts("RoiAlign")

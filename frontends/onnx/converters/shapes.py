@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tracetune.base.errors import ModelError
 from tracetune.frontends import axes
 from tracetune.frontends.onnx.node import Node, converts
+from tracetune.frontends.onnx.sequences import TensorSequence
 from tracetune.frontends.writer import Tensor
 from tracetune.ir import symbolic
 from tracetune.ir.ops.broadcast import broadcast_shapes
@@ -15,8 +16,8 @@ from tracetune.ir.symbolic import Dim
 
 
 @converts("Identity")
-def _identity(node: Node) -> Tensor:
-    return node[0]
+def _identity(node: Node) -> Tensor | TensorSequence:
+    return node.inputs[0] or node[0]
 
 
 @converts("Shape")

@@ -6,6 +6,7 @@ from tracetune.base.dtypes import DType
 from tracetune.base.errors import ModelError
 from tracetune.frontends.control import branch
 from tracetune.frontends.onnx.converters.shapes import as_shape
+from tracetune.frontends.onnx.files import dtype_of
 from tracetune.frontends.onnx.node import Node, converts
 from tracetune.frontends.writer import Tensor
 from tracetune.ir import symbolic
@@ -54,6 +55,13 @@ def _stft(node: Node) -> Tensor:
     frames = x.apply(signal.frames, length=length, step=step)
     frames = frames * window.reshape(length, 1) if window else frames
     return _transform(frames, length, inverse=False, onesided=bool(node.attr("onesided")))
+
+
+@converts("MelWeightMatrix")
+def _mel_weights(node: Node) -> Tensor:
+    bands, length = as_shape(node, [node.size(0), node.size(1)])
+    dtype = dtype_of(node.attr("output_datatype"))
+    return node[2].apply(signal.mel_weights, node[3], node[4], bands=bands, length=length, dtype=dtype)
 
 
 def _transform(x: Tensor, length: Dim, inverse: bool, onesided: bool) -> Tensor:

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from onnx_graphs import Fixed, check_model, check_node, floats, graph_model, pick, seeds
+from onnx_graphs import Fixed, check_model, check_node, floats, graph_model, pick, run_node, seeds
 
 import tracetune as tt
 
@@ -158,3 +158,13 @@ def test_recurrent_activations_take_their_parameters_in_order():
         "activation_beta": [0.4],
     }
     check_node("GRU", inputs, outputs=["", "last"], hidden_size=2, **attrs)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("op", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_an_empty_sequence_leaves_the_state_as_it_was(op, gates, dynamic):
+    rng = np.random.default_rng(0)
+    weights, state = [Fixed(floats(rng, 1, gates * 4, n)) for n in (3, 4)], floats(rng, 1, 2, 4)
+    inputs = [floats(rng, 0, 2, 3), *weights, None, None, state]
+    y, last = run_node(op, inputs, outputs=2, dynamic=dynamic, hidden_size=4)
+    assert y.shape == (0, 1, 2, 4) and np.array_equal(last, state)

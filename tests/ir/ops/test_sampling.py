@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
-from onnx_graphs import Fixed, check_node, floats, pick, run_node, seeds
+from onnx.reference import ReferenceEvaluator
+from onnx_graphs import Fixed, assert_same, check_node, floats, node_model, pick, run, run_node, seeds
+
+import tracetune as tt
 
 COORDINATES = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -66,3 +69,28 @@ def test_roi_align(rng, dynamic):
     attrs = {"output_height": 2, "output_width": 3, "sampling_ratio": pick(rng, 0, 2), "spatial_scale": 0.8}
     inputs = [floats(rng, 2, 3, 9, 8), boxes, rng.integers(0, 2, 5)]
     check_node("RoiAlign", inputs, opset=pick(rng, 10, 16), dynamic=dynamic, **attrs)
+
+
+@pytest.mark.parametrize("scale", [np.nan, 0, -2])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scale_must_be_a_positive_number(scale, dynamic):
+    with pytest.raises(tt.Error, match="scales"):
+        run_node("Resize", [np.ones(3, np.float32), None, Fixed(np.float32([scale]))], dynamic=dynamic)
+
+
+def test_interpolated_integers_round_and_saturate():
+    inputs = [np.uint8([0, 255, 255, 0, 3]), None, Fixed(np.float32([2]))]
+    for mode in ("linear", "cubic"):
+        model, feeds = node_model("Resize", inputs, mode=mode)
+        assert_same(run(model, feeds)[0], ReferenceEvaluator(model).run(None, feeds)[0])
+
+
+@seeds(4)
+def test_deformable_conv(rng, dynamic):
+    groups, offset_groups, stride = pick(rng, 1, 2), pick(rng, 1, 2), pick(rng, 1, 2)
+    steps = (2, 4 // stride + 1)
+    x, weight = floats(rng, 2, 4, 4, 5), floats(rng, 6, 4 // groups, 2, 3)
+    offsets, mask = (floats(rng, 2, offset_groups * n, *steps) for n in (12, 6))
+    attrs = {"group": groups, "offset_group": offset_groups, "pads": [0, 1, 0, 1], "dilations": [2, 1]}
+    inputs = [x, Fixed(weight), offsets, floats(rng, 6), pick(rng, mask, None)]
+    check_node("DeformConv", inputs, opset=22, dynamic=dynamic, strides=[1, stride], **attrs)
