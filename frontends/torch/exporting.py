@@ -48,9 +48,7 @@ def export(module: torch.nn.Module, inputs: Any, dynamic_shapes: Any) -> tuple[E
         program = torch.export.export(module, args, kwargs, dynamic_shapes=specs)
     named = inspect.signature(module.forward).bind(*args, **kwargs).arguments | kwargs
     found: dict[int, dict[int, str]] = {}
-    _find_names(
-        named if isinstance(dynamic_shapes, Mapping) else [*args, *kwargs.values()], dynamic_shapes, found
-    )
+    _find_names(named if isinstance(dynamic_shapes, Mapping) else list(named.values()), dynamic_shapes, found)
     leaves = pytree.tree_leaves((args, kwargs))
     return program, {position: found[id(x)] for position, x in enumerate(leaves) if id(x) in found}
 

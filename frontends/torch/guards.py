@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -20,8 +20,9 @@ from torch.utils._sympy import functions
 
 from tracetune.base.errors import ModelError
 from tracetune.frontends.torch.sizes import Sizes
+from tracetune.frontends.torch.small_sizes import Assignment, Divergence
 from tracetune.ir import symbolic
-from tracetune.ir.ops.sizes import ENDLESS
+from tracetune.ir.ops.sizes import ENDLESS, equals
 from tracetune.ir.symbolic import Dim
 
 _OPERATIONS: dict[type | str, Callable[..., Any]] = {
@@ -41,8 +42,12 @@ _OPERATIONS: dict[type | str, Callable[..., Any]] = {
 _ASSUMED_LEAST = 2
 
 
-def check_guards(program: ExportedProgram, inputs: list[Any], sizes: Sizes) -> None:
+def check_guards(
+    program: ExportedProgram, inputs: list[Any], diverging: Sequence[Divergence], sizes: Sizes
+) -> None:
     """`inputs` are the example values of the user's inputs."""
+    for divergence in diverging:
+        _refuse(divergence, sizes)
     for symbol, bounds in program.range_constraints.items():
         if symbol in sizes.known:
             start = f"the model was exported for {sizes.known[symbol]} of"
@@ -61,6 +66,17 @@ def check_guards(program: ExportedProgram, inputs: list[Any], sizes: Sizes) -> N
             tree = ast.parse(code, mode="eval").body
             flags = (sizes.dim(_expression(tree, sources)) for sources in (actual, assumed))
             sizes.require(symbolic.maximum(*flags), f"the model was exported for inputs with {code}")
+
+
+def _refuse(divergence: Divergence, sizes: Sizes) -> None:
+    def holds(assignment: Assignment) -> Dim:
+        return symbolic.minimum(1, *(equals(sizes.dim(x), size) for x, size in assignment.items()))
+
+    where = dict.fromkeys(f"{sizes.dim(x)} is {size}" for x, size in divergence.sizes.items())
+    sizes.require(
+        symbolic.maximum(0, 1 - holds(divergence.sizes), *map(holds, divergence.unless)),
+        f"the module takes another branch than its export where {' and '.join(where)}",
+    )
 
 
 def _sources(program: ExportedProgram, inputs: list[Any], sizes: Sizes) -> list[tuple[str, Dim, bool]]:

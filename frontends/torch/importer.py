@@ -7,7 +7,7 @@ import functools
 import os
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from tracetune.frontends.torch.decomposition import decompositions
 from tracetune.frontends.torch.exporting import AxisNames, export, keeping_sizes_symbolic
 from tracetune.frontends.torch.graphs import Input, Weight, import_graph, placeholders
 from tracetune.frontends.torch.guards import check_guards
+from tracetune.frontends.torch.small_sizes import Divergence, diverging_sizes
 from tracetune.frontends.torch.tensors import as_array
 from tracetune.ir.graph.nodes import Module
 from tracetune.ir.loop.define import unique_name
@@ -33,10 +34,12 @@ def import_model(
     dynamic_shapes: Any = None,
 ) -> Module:
     names: AxisNames = {}
+    diverging: Callable[[], list[Divergence]] = list
     if isinstance(model, torch.nn.Module):
         label = type(model).__name__
         with _failing_as(f"torch.export cannot export {label}"):
             program, names = export(model, example_inputs, dynamic_shapes)
+        diverging = functools.partial(diverging_sizes, model, program, names)
     elif example_inputs is not None or dynamic_shapes is not None:
         raise UsageError("example_inputs and dynamic_shapes are for a torch.nn.Module alone")
     elif isinstance(model, ExportedProgram):
@@ -49,7 +52,7 @@ def import_model(
         )
     with _failing_as(f"PyTorch cannot decompose {label}"), keeping_sizes_symbolic():
         program = program.run_decompositions(decompositions())
-    return replace(_import(program, names), attrs={"name": label})
+    return replace(_import(program, names, diverging), attrs={"name": label})
 
 
 @contextlib.contextmanager
@@ -72,7 +75,8 @@ def _load(path: Path) -> ExportedProgram:
         return torch.export.load(file)
 
 
-def _import(program: ExportedProgram, names: AxisNames) -> Module:
+def _import(program: ExportedProgram, names: AxisNames, diverging: Callable[[], list[Divergence]]) -> Module:
+    """`diverging` runs the model, so it waits until that is known to change nothing."""
     signature, graph = program.graph_signature, program.graph_module
     if changed := [
         x.target or x.arg.name for x in signature.output_specs if x.kind is not OutputKind.USER_OUTPUT
@@ -97,7 +101,7 @@ def _import(program: ExportedProgram, names: AxisNames) -> Module:
             sources.append(weights[key])
         else:
             raise ModelError(f"{spec.arg.name} is a {spec.kind.name.lower()}, which is not supported")
-    check = functools.partial(check_guards, program, examples)
+    check = functools.partial(check_guards, program, examples, diverging())
     return import_graph(graph, sources, _output_names(program), check)
 
 

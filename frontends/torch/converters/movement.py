@@ -8,11 +8,11 @@ from typing import Any
 
 from tracetune.base.errors import ModelError
 from tracetune.frontends.attention import positions
-from tracetune.frontends.torch.node import Node, axis_of, converts
+from tracetune.frontends.torch.node import Node, axes_of, axis_of, converts
 from tracetune.frontends.writer import Operand, Tensor
 from tracetune.ir import symbolic
 from tracetune.ir.ops import convolution, indexing, manipulation
-from tracetune.ir.ops.sizes import ENDLESS, axes_in, from_end, replaced
+from tracetune.ir.ops.sizes import ENDLESS, axes_in, equals, from_end, replaced
 from tracetune.ir.symbolic import Dim
 
 _PADDINGS = {
@@ -22,10 +22,17 @@ _PADDINGS = {
 }
 
 
-@converts("view", "_unsafe_view", "squeeze", "unsqueeze", "prims::squeeze", "prims::split_dim")
+@converts("view", "_unsafe_view", "unsqueeze", "prims::squeeze", "prims::split_dim")
 @converts("prims::collapse_view", "prims::reshape", "prims::view_of")
 def _reshape(node: Node, x: Tensor) -> Tensor:
     return before_reshapes(x).reshape(*node.shape)
+
+
+@converts("squeeze")
+def _squeeze(node: Node, x: Tensor, dims: Sequence[int] | int | None = None) -> Tensor:
+    for size in (x.shape[axis] for axis in axes_of(x, dims)) if dims != [] else ():
+        node.writer.require(equals(size, 1), int(size == 1), "squeeze cannot drop an axis of symbolic size")
+    return _reshape(node, x)
 
 
 def before_reshapes(x: Tensor) -> Tensor:

@@ -57,6 +57,24 @@ def test_a_size_that_would_take_another_python_branch_is_refused():
         built(np.ones(4, np.float32))
 
 
+@pytest.mark.parametrize(
+    ("function", "refused"),
+    [
+        (lambda x: x * 2 if x.shape[0] == 1 else x, [(1, 3), (1, 1)]),
+        (lambda x: x.sum(1) if x.shape[1] > 0 else x.sum(1) - 1, [(3, 0)]),
+        (lambda x: -x if x.shape[0] < 2 and x.shape[1] < 2 else x, [(1, 1)]),
+        (lambda x: x.squeeze(0) + 1, [(1, 3), (1, 1)]),
+        (lambda x: x.cumsum(0) if x.shape[0] > 1 else x + 0, []),
+    ],
+)
+def test_a_branch_on_a_size_of_0_or_1_is_right_or_refused(function, refused):
+    accepted = [(randn(*shape),) for shape in [(1, 3), (3, 1), (1, 1), (3, 0)] if shape not in refused]
+    built = check(function, (torch.zeros(4, 5),), *accepted, dynamic_shapes=({0: "m", 1: "n"},))
+    for shape in refused:
+        with pytest.raises(tt.InputError, match=r"branch than its export where [mn] is [01]|squeeze cannot"):
+            built(np.ones(shape, np.float32))
+
+
 def test_conditionals_and_loops():
     def program(x):
         y = torch.cond(x.sum() > 0, lambda v: v.sin(), lambda v: v.abs() + 1, (x,))
