@@ -7,6 +7,7 @@ from typing import Any
 from tracetune.codegen.kernel import versions
 from tracetune.codegen.kernel.expressions import Analysis, Evaluation, Point, expanded
 from tracetune.codegen.kernel.frame import Frame
+from tracetune.codegen.kernel.hexagon.memory import unrelated
 from tracetune.codegen.kernel.hexagon.tiles import emit_hexagon_tile
 from tracetune.codegen.kernel.scratch import ScratchPlan
 from tracetune.codegen.kernel.tiles import emit_tile
@@ -71,7 +72,8 @@ class StatementEmitter:
                 with fn.scope():
                     self._with(symbol, self._value(value), inner)
             case stmt.Allocate(buffer, inner):
-                self._with(buffer, fn.offset(self.scratch, frame.dim(self.plan.offsets[buffer])), inner)
+                start = fn.offset(self.scratch, frame.dim(self.plan.offsets[buffer]))
+                self._with(buffer, unrelated(fn, start) if fn.module.target.is_hexagon else start, inner)
 
     def _with(self, name: Any, value: Value, body: stmt.Body) -> None:
         visible = self.frame.values

@@ -166,6 +166,20 @@ def main(planes: {name}[{channels}, n], pixels: {name}[n, {channels}]):
     assert model.cost(planes, pixels) < planes.size
 
 
+@pytest.mark.parametrize("size", [25, 128])
+def test_a_copy_between_neighbours_in_scratch_memory(size):
+    def definition(x):
+        first = compute((size,), lambda i: ~x[i])
+        second = compute((size,), lambda i: first[i])
+        return compute((size,), lambda i: second[i].astype("float32"))
+
+    schedule = tt.Schedule(define(definition, [Buffer("x", (size,), DType.INT8)]), HEXAGON)
+    for position in range(2):
+        schedule.vectorize(*schedule.get_loops(schedule.get_block(position)))
+    x = integers(np.random.default_rng(0), np.int8, size)
+    np.testing.assert_array_equal(emulated(schedule)([x])[0], ~x)
+
+
 def test_max_pooling():
     x = integers(np.random.default_rng(0), np.uint8, 1, 8, 12, 130)
     source, feeds = node_model("MaxPool", [x], kernel_shape=[3, 3], pads=[1] * 4)

@@ -10,7 +10,7 @@ import random
 import numpy as np
 import pytest
 from emulated import emulated
-from random_kernels import SIZES, apply_random_primitives, random_inputs, random_kernel
+from random_kernels import INTEGER_KINDS, KINDS, SIZES, apply_random_primitives, random_inputs, random_kernel
 from scheduled import compiled
 
 from tracetune.base.errors import ScheduleError
@@ -28,10 +28,13 @@ EMULATED = [Target.parse(name) for name in ("hexagon-v68", "hexagon-v69", "hexag
 
 
 def cases(count):
-    """A seed and the targets to choose from."""
-    here = [pytest.param(seed, TARGETS, id=f"here-{seed}") for seed in range(count)]
-    away = [pytest.param(seed, EMULATED, id=f"emulated-{seed}") for seed in range(count // 2)]
-    return pytest.mark.parametrize(("seed", "targets"), here + away)
+    """A seed, and the targets and kinds of kernel to choose from."""
+    here = [pytest.param(seed, TARGETS, KINDS, id=f"here-{seed}") for seed in range(count)]
+    away = [
+        pytest.param(seed, EMULATED, KINDS + INTEGER_KINDS, id=f"emulated-{seed}")
+        for seed in range(count // 2)
+    ]
+    return pytest.mark.parametrize(("seed", "targets", "kinds"), here + away)
 
 
 def check(rng, schedule, sizes):
@@ -55,9 +58,9 @@ def random_sizes(rng, kernel):
 
 
 @cases(COUNT)
-def test_random_primitives(seed, targets):
+def test_random_primitives(seed, targets, kinds):
     rng = random.Random(seed)
-    kernel = random_kernel(rng)
+    kernel = random_kernel(rng, kinds)
     schedule = Schedule(kernel, rng.choice(targets), lambda _, options: rng.choice(options))
     apply_random_primitives(rng, schedule, rng.choice((10, 20, 40)))
     replayed = Trace.from_json(json.loads(json.dumps(schedule.trace.to_json()))).replay(
@@ -68,9 +71,9 @@ def test_random_primitives(seed, targets):
 
 
 @cases(COUNT // 2)
-def test_random_points_of_the_space(seed, targets):
+def test_random_points_of_the_space(seed, targets, kinds):
     rng = random.Random(seed)
-    kernel, target = random_kernel(rng), rng.choice(targets)
+    kernel, target = random_kernel(rng, kinds), rng.choice(targets)
     space = Space(kernel.specialize([rng.choice((*SIZES, 64, 200)) for _ in kernel.symbols]), target, 3)
     knobs = dict(space.knobs)
     point = {name: rng.randrange(len(options)) for name, options in knobs.items()}

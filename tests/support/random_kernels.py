@@ -149,13 +149,63 @@ def attention(rng, size):
 KINDS = (einsum, einsum, matmul, matmul, gram, convolution, reduction, argmax, stencil, attention)
 
 
-def random_kernel(rng):
+def to_byte(real, dtype):
+    return (apply("round", real) + 3.0).astype(dtype)
+
+
+def quantized_layer(rng, size):
+    """A padded window over channels-last bytes, requantised with a multiplier for each channel."""
+    width, channels, window, stride = (
+        size(),
+        size() * rng.choice((1, 5)),
+        rng.choice((1, 3)),
+        rng.choice((1, 2)),
+    )
+    shape, dtype = ((width + stride - 1) // stride, channels), rng.choice((DType.UINT8, DType.INT8))
+    kind, depth = rng.choice(("dense", "depthwise", "pool")), rng.choice((3, 4, 9))
+    own = depth if kind == "dense" else channels
+
+    def definition(x, w, factors):
+        def padded(z, c):
+            return apply("guard", (Index(z) >= 1) & (Index(z) < width + 1), x[z - 1, c], 7)
+
+        def term(z, c, r, d):
+            data = p[z * stride + r, d if kind == "dense" else c].astype(DType.INT32)
+            return data * w[r, d, c].astype(DType.INT32)
+
+        p = compute((width + 2, own), padded)
+        if kind == "pool":
+            total = reduce("max", shape, (window,), lambda z, c, r: p[z * stride + r, c])
+        else:
+            total = reduce("sum", shape, (window, depth if kind == "dense" else 1), term)
+        scale = compute((channels,), lambda c: factors[c] * (0.3 if kind == "pool" else 0.0013))
+        return compute(shape, lambda z, c: to_byte(total[z, c].astype(F32) * scale[c], dtype))
+
+    return definition, [((width, own), dtype), ((window, depth, channels), DType.INT8), ((channels,), F32)]
+
+
+def quantized_image(rng, size):
+    """Planes of floats as bytes, with the channels last, and the sum of each plane."""
+    pixels, channels = size() * rng.choice((1, 7)), rng.choice((2, 3, 4, 5))
+
+    def definition(x):
+        image = compute((pixels, channels), lambda i, c: to_byte(x[c, i] / 0.08, DType.INT8))
+        return image, reduce("sum", (channels,), (pixels,), lambda c, i: image[i, c].astype(DType.INT32))
+
+    return definition, [((channels, pixels), F32)]
+
+
+# Hexagon's vector unit has no floats, so the kinds above would seldom reach it.
+INTEGER_KINDS = (*[quantized_layer] * 4, quantized_image)
+
+
+def random_kernel(rng, kinds=KINDS):
     """About a third of its sizes are symbols."""
 
     def size():
         return Symbol("n") if rng.random() < 0.3 else rng.choice(SIZES)
 
-    definition, operands = rng.choice(KINDS)(rng, size)
+    definition, operands = rng.choice(kinds)(rng, size)
     return define(
         definition, [Buffer(f"x{n}", tuple(shape), dtype) for n, (shape, dtype) in enumerate(operands)]
     )

@@ -33,6 +33,16 @@ def alignment(address: Address) -> int:
     return math.gcd(VECTOR_BYTES, *(scale * size for scale in symbolic.terms_of(address.offset).values()))
 
 
+def unrelated(fn: FunctionBuilder, pointer: Value) -> Value:
+    """The same address, which LLVM cannot reach from another buffer's.
+
+    With one register for both, LLVM 22 puts a load that advances it in the same packet as the store of
+    the loaded vector, which then goes to the old address.
+    """
+    number = fn.call("i32", "@llvm.hexagon.A2.tfr", fn.convert("ptrtoint", pointer, "i32"), pure=True)
+    return fn.convert("inttoptr", number, "ptr")
+
+
 def load(frame: Frame, address: Address, type: str, may_stray: bool) -> Value:
     """`address` has no lanes. One that `may_stray` is in range only if some of the result is used."""
     return frame.fn.load(type, _pointer(frame, address, may_stray), alignment(address))
