@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
-import os
 import tempfile
 import threading
 import time
@@ -11,44 +9,43 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-# A session that is suspended keeps its locks, and must not stop the others for good.
-_PATIENCE_SECONDS = 10.0
-_LEASE_SECONDS = 2.0
-_POLL_SECONDS = 0.001
+from tracetune.base.errors import UsageError
+from tracetune.runners.tickets import Purpose, Ticket
+
+# A caller may abandon a round and leave its runner open. No reference takes longer than this.
+_LONGEST_WORK_SECONDS = 300.0
+_PULSE_SECONDS = 1.0
+_POLL_SECONDS = 0.002
+# A process that uses less of a core is idle.
+_IDLE_LOAD = 0.1
 
 
 class Turns:
-    """Every session holds the cores' lock shared while it works, and exclusive while it times.
-
-    Whoever waits holds a second lock, the gate, so that nobody can overtake them.
-    """
+    """A session waits for another for as long as that one runs, or else until its own deadline."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        folder = folder or Path(tempfile.gettempdir())
-        self._gate, self._cores = (_open(folder / f"tracetune-{name}.lock") for name in ("gate", "cores"))
-        self._patience = _PATIENCE_SECONDS
-        self._is_sharing = False
-        self._lease: threading.Timer | None = None
+        self._folder = (folder or Path(tempfile.gettempdir())) / "tracetune-turns"
+        self._ticket: Ticket | None = None
+        self._worked_since = 0.0
+        self._ends_when_idle = False
+        self._changing = threading.RLock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._pulse, daemon=True).start()
 
     def share(self, deadline: float) -> None:
         """Waits until nobody times, and keeps others from timing until `alone` or `close`."""
-        self._end_lease()
-        if not self._is_sharing:
-            self._take(fcntl.LOCK_SH, deadline)
-            self._is_sharing = True
+        self._wait("work", deadline)
 
     def share_briefly(self, deadline: float) -> None:
-        """For a caller that will work on, or may leave its runner idle and hold everybody up."""
+        """Lasts while the process is busy, for a caller that may leave its runner idle."""
         self.share(deadline)
-        self._lease = threading.Timer(_LEASE_SECONDS, self._rest)
-        self._lease.daemon = True
-        self._lease.start()
+        self._ends_when_idle = True
 
     @contextmanager
     def alone(self, deadline: float) -> Iterator[None]:
-        self._end_lease()
-        self._take(fcntl.LOCK_EX, deadline)
+        """After `deadline` the block is entered without a turn, and must time nothing."""
         try:
+            self._wait("time", deadline)
             yield
         except BaseException:
             self._rest()
@@ -56,49 +53,42 @@ class Turns:
         self.share_briefly(deadline)
 
     def close(self) -> None:
-        self._end_lease()
-        os.close(self._gate)
-        os.close(self._cores)
+        self._closed.set()
+        self._rest()
 
-    def _end_lease(self) -> None:
-        if self._lease:
-            self._lease.cancel()
-            self._lease.join()
-            self._lease = None
+    def _wait(self, purpose: Purpose, deadline: float) -> None:
+        try:
+            with self._changing:
+                self._ends_when_idle = False
+                self._worked_since = time.monotonic()
+                if not self._ticket or self._ticket.purpose != purpose:
+                    self._rest()
+                    self._ticket = Ticket(self._folder, purpose)
+                ticket = self._ticket
+            while not ticket.is_due() and time.monotonic() < deadline:
+                self._worked_since = time.monotonic()
+                time.sleep(_POLL_SECONDS)
+        except OSError as error:
+            raise UsageError(
+                f"sessions take turns through {self._folder}, which cannot be used: {error.strerror}"
+            ) from error
 
     def _rest(self) -> None:
-        self._is_sharing = False
-        fcntl.flock(self._cores, fcntl.LOCK_UN)
+        with self._changing:
+            ticket, self._ticket = self._ticket, None
+            if ticket:
+                ticket.give_up()
 
-    def _take(self, mode: int, deadline: float) -> None:
-        self._rest()
-        limit = min(deadline, time.monotonic() + self._patience)
-        try:
-            taken = _lock(self._gate, fcntl.LOCK_EX, limit) and _lock(self._cores, mode, limit)
-        finally:
-            fcntl.flock(self._gate, fcntl.LOCK_UN)
-        if not taken:
-            self._patience = 0
-        elif mode == fcntl.LOCK_EX:
-            self._patience = _PATIENCE_SECONDS
-
-
-def _open(path: Path) -> int:
-    # Reading is enough to lock, and all that another user's file in a shared folder allows.
-    try:
-        file = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
-    except FileExistsError:
-        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    os.fchmod(file, 0o444)
-    return file
-
-
-def _lock(file: int, mode: int, limit: float) -> bool:
-    while True:
-        try:
-            fcntl.flock(file, mode | fcntl.LOCK_NB)
-            return True
-        except BlockingIOError:
-            if time.monotonic() >= limit:
-                return False
-            time.sleep(_POLL_SECONDS)
+    def _pulse(self) -> None:
+        used = time.process_time()
+        while not self._closed.wait(_PULSE_SECONDS):
+            earlier, used = used, time.process_time()
+            with self._changing:
+                if not self._ticket:
+                    continue
+                self._ticket.touch()
+                age = time.monotonic() - self._worked_since
+                is_idle = age > _PULSE_SECONDS and used - earlier < _IDLE_LOAD * _PULSE_SECONDS
+                is_over = age > _LONGEST_WORK_SECONDS or (self._ends_when_idle and is_idle)
+                if self._ticket.purpose == "work" and is_over:
+                    self._rest()
