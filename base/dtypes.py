@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from enum import StrEnum
 from typing import Any
 
@@ -26,7 +27,7 @@ class DType(StrEnum):
     FLOAT64 = "float64"
 
     def __init__(self, name: str) -> None:
-        self.bits = 8 if name == "bool" else int(name.lstrip("abfilnotu"))
+        self.bits = 8 if name == "bool" else int(re.sub(r"\D", "", name))
         self.bytes = self.bits // 8
         self.is_float = "float" in name
         self.is_integer = "int" in name

@@ -37,18 +37,22 @@ def atomic_write(path: str | os.PathLike[str], error: type[Error] = UsageError) 
 
 def ensure_writable(path: str | os.PathLike[str]) -> None:
     """Refuses, before any long work, a path that `atomic_write` would refuse after it."""
-    place = Path(os.path.realpath(path))
     try:
-        _spare_database(place)
+        obstacle = _obstacle(Path(os.path.realpath(path)))
     except OSError as cause:
-        raise UsageError(f"cannot write {os.fspath(path)}: {cause.strerror}") from cause
+        obstacle = cause.strerror
+    if obstacle:
+        raise UsageError(f"cannot write {os.fspath(path)}: {obstacle}")
+
+
+def _obstacle(place: Path) -> str | None:
+    _spare_database(place)
     if place.is_dir():
-        raise UsageError(f"cannot write {os.fspath(path)}: it is a folder")
+        return "it is a folder"
     if not place.parent.is_dir():
-        raise UsageError(f"cannot write {os.fspath(path)}: there is no folder {place.parent}")
+        return f"there is no folder {place.parent}"
     needed = [place, place.parent] if place.is_file() else [place] if place.exists() else [place.parent]
-    if not all(os.access(part, os.W_OK) for part in needed):
-        raise UsageError(f"cannot write {os.fspath(path)}: permission denied")
+    return None if all(os.access(part, os.W_OK) for part in needed) else "permission denied"
 
 
 def _spare_database(path: Path) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import platform
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -137,14 +139,26 @@ def thread_count(requested: int | None = None) -> int:
         if not isinstance(requested, int) or not 1 <= requested <= 1024:
             raise UsageError(f"threads must be a whole number from 1 to 1024, not {requested!r}")
         return requested
-    return min([len(os.sched_getaffinity(0)), *_cpu_quotas(Path("/sys/fs/cgroup"))])
+    return min([len(os.sched_getaffinity(0)), *_cpu_quotas(Path("/"))])
 
 
-def _cpu_quotas(cgroup: Path) -> list[int]:
+def _cpu_quotas(root: Path) -> list[int]:
+    """In whole cores, of this process's control group and of each above it, in either version's files."""
     quotas = []
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if (cgroup / files[0]).exists():
-            quota, period = " ".join((cgroup / name).read_text() for name in files).split()
-            if quota not in ("max", "-1"):
-                quotas.append(max(1, int(quota) // int(period)))
+    for folder in _control_groups(root):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError):
+                quota, period = " ".join((folder / name).read_text() for name in files).split()
+                if quota not in ("max", "-1"):
+                    quotas.append(max(1, int(quota) // int(period)))
     return quotas
+
+
+def _control_groups(root: Path) -> Iterator[Path]:
+    """A container may see its own group at the top of the tree, under any path in the listing."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            top, group = root / "sys/fs/cgroup" / ("cpu" if controllers else ""), Path(path.lstrip("/"))
+            yield from (top / part for part in (group, *group.parents))
