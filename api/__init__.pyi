@@ -13,7 +13,6 @@ from .base.target import Target as Target
 from .building import ApplyDatabase as ApplyDatabase
 from .building import build as build
 from .building import coverage as coverage
-from .building import report_of as report_of
 from .database.database import Database as Database
 from .dump import dumping as dumping
 from .frontends.onnx.importer import from_onnx as from_onnx
@@ -40,6 +39,7 @@ from .ir.script.printer import show as show
 from .loading import export as export
 from .loading import load as load
 from .offloading import register_implementation as register_implementation
+from .provenance import report_of as report_of
 from .pytorch import from_torch as from_torch
 from .reporting.page import report as report
 from .runners.cluster.connection import ClusterError as ClusterError

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -13,29 +12,24 @@ from tracetune.base.errors import DatabaseError, UsageError
 from tracetune.base.target import Target
 from tracetune.codegen.kernel.generate import KernelCode, generate_kernel
 from tracetune.codegen.program.link import build_artifact
-from tracetune.database.database import Database
-from tracetune.database.store import default_exists
 from tracetune.ir.graph.nodes import Module
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.loop.key import kernel_key
 from tracetune.ir.passes.kinds import module_pass
 from tracetune.loading import model_of
+from tracetune.planning import plan
 from tracetune.precision import PrecisionReport, with_precision
 from tracetune.runtime.artifact import Artifact, Mode, best_for_host
 from tracetune.runtime.model import Model
 from tracetune.samples import SampleSource
 from tracetune.schedules.trace import Trace
-from tracetune.sources import DatabaseSource, ModelSource, Passes, opened, read_program
+from tracetune.sources import DatabaseSource, ModelSource, Passes, read_program
+from tracetune.tuner.build_report import BuildReport
 from tracetune.tuner.programs import Program
-from tracetune.tuner.selection import BuildReport, Selector
-from tracetune.tuner.shapes import ShapeOption, resolve_shapes
-from tracetune.tuner.tasks import Task, extract_tasks
+from tracetune.tuner.shapes import ShapeOption
 
 # The attribute in which `ApplyDatabase` leaves its report, with every trace, as JSON.
 _APPLIED = "schedules"
-# The best record may no longer replay.
-_RECORDS_PER_WORKLOAD = 3
-_RECENT_SESSIONS, _MOST_RECORDED_SHAPES = 50, 16
 
 
 def build(
@@ -101,7 +95,7 @@ def _artifact(
     if _APPLIED in program.module.attrs and db is None and shapes is None:
         module, report = program.module, BuildReport.from_json(json.loads(program.module.attrs[_APPLIED]))
     else:
-        module, report = _plan(program, db, machine, shapes, threads)
+        module, report = plan(program, db, machine, shapes, threads)
     if strict and (missing := [k for k in report.kernels if k.is_tunable and not k.from_database]):
         reasons = "".join(f"\n  {kernel.description}: {kernel.note}" for kernel in missing)
         raise DatabaseError(
@@ -141,20 +135,7 @@ def coverage(
     passes: Passes = None,
 ) -> BuildReport:
     """The report that `build` would give, without compiling."""
-    return _plan(read_program(model, passes), db, Target.parse(target), shapes, threads)[1]
-
-
-def report_of(model: Model, target: str | Target | None = None) -> BuildReport:
-    """Which kernels of a built or loaded model came from the database, and why any did not.
-
-    `target` picks one of the several that a model has just been built for.
-    """
-    wanted = Target.parse(target or model.target)
-    if not (found := [artifact.metadata for artifact in model.builds if artifact.target == wanted]):
-        raise UsageError(f"this model holds no build for {wanted.name}")
-    if "build" not in found[0]:
-        raise UsageError("this model was not made by tracetune.build, so it has no report")
-    return BuildReport.from_json(found[0]["build"])
+    return plan(read_program(model, passes), db, Target.parse(target), shapes, threads)[1]
 
 
 @module_pass(name="apply_database")
@@ -174,55 +155,5 @@ class ApplyDatabase:
         self._passes = passes
 
     def __call__(self, module: Module) -> Module:
-        lowered, report = _plan(read_program(module, self._passes), *self._options)
+        lowered, report = plan(read_program(module, self._passes), *self._options)
         return replace(lowered, attrs={**lowered.attrs, _APPLIED: json.dumps(asdict(report))})
-
-
-def _plan(
-    program: Program, db: DatabaseSource, target: Target, shapes: ShapeOption, threads: int | None
-) -> tuple[Module, BuildReport]:
-    if db is None and not default_exists():
-        return _select(program, None, target, shapes, target.thread_count(threads))
-    with opened(db, create=False) as database:
-        return _select(program, database, target, shapes, target.thread_count(threads))
-
-
-def _select(
-    program: Program, database: Database | None, target: Target, given: ShapeOption, threads: int
-) -> tuple[Module, BuildReport]:
-    shapes = resolve_shapes(program.module, given)
-    module, notes = program.lowered_as_recorded(database, target, threads, shapes)
-    usual = _by_kernel(extract_tasks(module, resolve_shapes(program.module).combinations()))
-    records = database.best_by_kernel(usual, _RECORDS_PER_WORKLOAD) if database else None
-    selector = Selector(records, target, threads)
-    combinations: list[Mapping[str, int]] = []
-    if given:
-        combinations += shapes.combinations()
-        notes += [
-            f"no size was given for {name}, so {shapes.sizes[name][0]} is assumed" for name in shapes.assumed
-        ]
-    elif database and shapes.sizes:
-        tuned = (_tuned_combinations(program, database, name) for name in selector.serving_targets())
-        combinations += next(filter(None, tuned), [])
-    wanted = _by_kernel(extract_tasks(module, combinations))
-    kernels = tuple(selector.select(tasks, wanted[key]) for key, tasks in usual.items())
-    return module, BuildReport(kernels, tuple(combinations), tuple(notes))
-
-
-def _tuned_combinations(program: Program, database: Database, target_name: str) -> list[Mapping[str, int]]:
-    found: dict[tuple[int, ...], Mapping[str, int]] = {}
-    for settings in database.recent_settings(program.key, target_name, _RECENT_SESSIONS):
-        try:
-            shapes = resolve_shapes(program.module, settings.get("shapes"))
-        except UsageError:
-            continue  # Another program's settings, from an import.
-        if len(found) < _MOST_RECORDED_SHAPES:
-            found |= {tuple(axes.values()): axes for axes in shapes.combinations()}
-    return [found[sizes] for sizes in sorted(found)]
-
-
-def _by_kernel(tasks: list[Task]) -> defaultdict[str, list[Task]]:
-    grouped: defaultdict[str, list[Task]] = defaultdict(list)
-    for task in tasks:
-        grouped[task.key].append(task)
-    return grouped

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from tracetune.database.database import Database
-from tracetune.database.store import Location
+from tracetune.database.locations import Location
 from tracetune.ir.graph.nodes import Module
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.ir.script.files import is_script, load_script
@@ -19,8 +18,10 @@ from tracetune.tuner.programs import Program
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from tracetune.database.database import Database
+
 ModelSource: TypeAlias = "Module | Kernel | str | os.PathLike[str] | ModelProto"
-DatabaseSource: TypeAlias = Database | Location
+DatabaseSource: TypeAlias = "Database | Location"
 Passes: TypeAlias = Callable[[Module], Module] | None
 
 
@@ -43,6 +44,8 @@ def read_program(model: ModelSource, passes: Passes = None) -> Program:
 @contextmanager
 def opened(db: DatabaseSource, create: bool) -> Iterator[Database]:
     """A database that the caller opened stays open."""
+    from tracetune.database.database import Database
+
     if isinstance(db, Database):
         yield db
     else:

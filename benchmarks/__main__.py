@@ -41,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=timing.ROUNDS)
     add("--round-seconds", type=float, default=timing.ROUND_SECONDS)
     add("--stored-trials", type=int, default=1_000_000, help="the size of the `database` case")
+    add("--stored-in", metavar="URL", help="an empty PostgreSQL database for it to fill (default: SQLite)")
     arguments = parser.parse_args()
     for pattern in arguments.cases:
         if pattern != "database" and not any(select(group, [pattern]) for group in GROUPS):
@@ -92,7 +93,7 @@ def main() -> int:
                 right &= compare(comparison, machine, group, cases, seconds)
     if "database" in arguments.cases:
         with tempfile.TemporaryDirectory() as folder:
-            database.run(Path(folder), arguments.stored_trials)
+            database.run(Path(folder), arguments.stored_trials, arguments.stored_in)
     return 0 if right else 1
 
 

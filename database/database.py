@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import sqlalchemy as sa
 
-from tracetune.base.errors import UsageError
+from tracetune.base.errors import DatabaseError, UsageError
 from tracetune.base.files import atomic_write
 from tracetune.database import filters, learning, queries, ranking, rows, schema, upgrade
 from tracetune.database.filters import Filters
+from tracetune.database.locations import Location
 from tracetune.database.records import (
     Choice,
     Comparison,
@@ -29,11 +30,13 @@ from tracetune.database.records import (
     WorkloadSummary,
     new_uid,
 )
-from tracetune.database.store import Location, Store
+from tracetune.database.store import BUSY_SECONDS, Store
 from tracetune.database.writer import writing
 
 if TYPE_CHECKING:
-    from tracetune.database.importing import ImportResult
+    from tracetune.database.importing import Export, ImportResult
+
+_HURRIED_SECONDS = 0.5
 
 
 class Database:
@@ -85,20 +88,21 @@ class Database:
         """Returns the session's id. `uses` names each workload once, and `settings` is JSON-able."""
         session = Session(0, new_uid(), model_name, model_key, target, settings or {}, "running", time.time())
         with writing(self._store) as writer:
-            session_id = writer.add_session(session)
-            writer.add_uses(session_id, uses)
-        return session_id
+            return writer.add_session(session, uses)
 
     def set_uses(self, session_id: int, uses: Iterable[Use]) -> None:
         """Replaces the workloads of a session's model, which a graph-level choice has changed."""
         with writing(self._store) as writer:
-            writer.connection.execute(schema.uses.delete().filter_by(session_id=session_id))
-            writer.add_uses(session_id, uses)
+            writer.set_uses(session_id, uses)
 
     def finish_session(self, session_id: int, state: SessionState = "finished") -> None:
-        with self._store.writing() as connection:
-            update = schema.sessions.update().filter_by(id=session_id)
-            connection.execute(update, {"state": state, "finished": time.time()})
+        """After Ctrl-C or an error it neither waits long nor raises: the session then stays `running`."""
+        try:
+            with writing(self._store, BUSY_SECONDS if state == "finished" else _HURRIED_SECONDS) as writer:
+                writer.end_session(session_id, state, time.time())
+        except DatabaseError:
+            if state == "finished":
+                raise
 
     def record(self, *trials: Trial) -> None:
         """Stores all of the trials or none. Pass the trials of one round of re-timing together."""
@@ -130,6 +134,21 @@ class Database:
                 ):
                     found[record.workload.kernel_key].append(record)
         return found
+
+    def runners_up(self, record: Record) -> Iterator[Record]:
+        """All records of its workload and target that rank below it, read only as they are needed."""
+        seen = record.rank
+        while True:
+            with self._store.reading() as connection:
+                conditions = [
+                    schema.standings.c.workload_id == record.workload_id,
+                    schema.standings.c.target_id == rows.find_id(connection, record.target),
+                ]
+                found = queries.read_records(connection, conditions, 4 * seen)
+            yield from found[seen:]
+            if len(found) < 4 * seen:
+                return
+            seen = len(found)
 
     def training_sample(self, target: TargetRecord, width: int, limit: int = 4000) -> list[Sample]:
         """A uniform sample of the trials with `width` features, for `target`'s architecture and unit."""
@@ -218,18 +237,19 @@ class Database:
         with self._store.reading() as connection, atomic_write(path) as file:
             return exporting.export(connection, file, top, where)
 
-    def import_(self, path: str | os.PathLike[str]) -> ImportResult:
+    def import_(self, path: str | os.PathLike[str] | Export) -> ImportResult:
         """Adds what an export holds and this database does not: all of it, or on any error nothing."""
         from tracetune.database import importing
 
-        with writing(self._store) as writer:
-            return importing.import_file(writer, path)
+        with importing.opened(path) as export, writing(self._store) as writer:
+            return importing.import_into(writer, export)
 
     def prune(self, top: int, **where: Unpack[Filters]) -> int:
         """Keeps the `top` best traces of each workload and target, and the default. Returns trials gone."""
         top = _checked_count(top)
         pairs = sa.select(*schema.standings.c["workload_id", "target_id"]).where(*filters.on_standings(where))
-        with self._store.writing() as connection:
+        with writing(self._store) as writer:
+            connection = writer.connection
             found = connection.execute(pairs).all()
             deleted = sum(ranking.prune(connection, (row.workload_id, row.target_id), top) for row in found)
         if deleted:

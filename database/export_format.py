@@ -16,7 +16,9 @@ VERSION = 1
 Count = Annotated[int, Meta(ge=0, lt=2**31 - 1)]
 Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Key = Annotated[str, Meta(min_length=1, max_length=256)]
-Cost = Annotated[float, Meta(gt=0)]
+# Seconds or packets, within bounds that keep every ratio of two finite.
+Cost = Annotated[float, Meta(ge=1e-18, le=1e18)]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
 # Seconds since 1970, up to the year 9000.
 Time = Annotated[float, Meta(ge=0, le=2.2e11)]
 
@@ -47,8 +49,8 @@ class WorkloadLine(Line, tag="workload"):
     sizes: tuple[Size, ...]
     operator: str
     description: str
-    flops: Annotated[float, Meta(ge=0)]
-    bytes_moved: Annotated[float, Meta(ge=0)]
+    flops: Amount
+    bytes_moved: Amount
     extents: tuple[Size, ...]
     script: str
 
@@ -96,7 +98,7 @@ class ChoiceLine(Line, tag="choice"):
     model_key: str
     target: Key
     shapes: dict[str, list[Size]]
-    trace: Any
+    trace: dict[str, bool | int | str]
     cost: Cost
     generator: Count
     created: Time

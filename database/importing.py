@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import os
+import shutil
+import tempfile
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import IO, Any, TypeVar
 
 import msgspec
 
@@ -17,6 +21,8 @@ from tracetune.database.writer import Writer
 
 T = TypeVar("T")
 
+_TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
+
 
 @dataclass(frozen=True)
 class ImportResult:
@@ -24,85 +30,137 @@ class ImportResult:
     already_present: int
 
 
-def import_file(writer: Writer, path: str | os.PathLike[str]) -> ImportResult:
-    reader = _Reader(writer)
+@dataclass(frozen=True)
+class SessionWithUses:
+    session: Session
+    uses: list[Use]
+
+
+# Sessions are numbered within the file, and trials refer to them by those numbers.
+Entry = SessionWithUses | Trial | Choice
+
+
+@dataclass(frozen=True)
+class Export:
+    """An open export, which can be read more than once."""
+
+    name: str
+    file: IO[str]
+
+    def check(self) -> None:
+        """Raises what an import would, and needs no database."""
+        for _ in self.entries():
+            pass
+
+    def entries(self) -> Iterator[Entry]:
+        decoder, reader = msgspec.json.Decoder(lines.AnyLine), _Reader()
+        self.file.seek(0)
+        for number, text in enumerate(self.file, 1):
+            # Each of several files that were joined brings its own byte-order mark.
+            if not (text := text.lstrip("\ufeff")).strip():
+                continue
+            try:
+                entry = reader.take(decoder.decode(text))
+            except (msgspec.DecodeError, UsageError, UnicodeError, RecursionError) as error:
+                reason = "not UTF-8 text" if isinstance(error, UnicodeError) else error
+                raise DatabaseError(f"{self.name}, line {number}: {reason}; nothing was imported") from None
+            if entry:
+                yield entry
+        if not reader.has_header:
+            raise DatabaseError(f"{self.name} is empty, so it is no tracetune export")
+
+
+@contextmanager
+def opened(source: str | os.PathLike[str] | Export) -> Iterator[Export]:
+    """A pipe is read to its end first, so that a slow one never holds up a database's other writers."""
+    if isinstance(source, Export):
+        yield source
+        return
     try:
-        # Undecodable bytes pass here and fail in the JSON decoder, where their line is known.
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            added = writer.add_trials(reader.read(file, os.fspath(path)))
+        with ExitStack() as files:
+            # Undecodable bytes pass here and fail in the JSON decoder, where their line is known.
+            file: IO[str] = files.enter_context(open(source, **_TEXT))
+            if not file.seekable():
+                pipe, file = file, files.enter_context(tempfile.TemporaryFile("w+", **_TEXT))
+                shutil.copyfileobj(pipe, file)
+            yield Export(os.fspath(source), file)
     except OSError as error:
-        raise DatabaseError(f"cannot read {path}: {error.strerror}") from error
-    return ImportResult(added, reader.trial_count - added)
+        raise DatabaseError(f"cannot read {os.fspath(source)}: {error.strerror}") from error
+
+
+def import_into(writer: Writer, export: Export) -> ImportResult:
+    session_ids: dict[int, int] = {}
+    count = 0
+
+    def trials() -> Iterator[Trial]:
+        """They are stored in batches, and all else as it comes."""
+        nonlocal count
+        for entry in export.entries():
+            match entry:
+                case SessionWithUses(session, uses):
+                    session_ids[session.id] = writer.add_session(session, uses)
+                case Choice():
+                    writer.add_choice(entry)
+                case Trial(session_id=number):
+                    count += 1
+                    yield entry if number is None else replace(entry, session_id=session_ids[number])
+
+    added = writer.add_trials(trials())
+    return ImportResult(added, count - added)
 
 
 class _Reader:
-    """Yields the trials, to be stored in batches, and stores all else as it comes."""
+    """Resolves each line's references to earlier ones."""
 
-    def __init__(self, writer: Writer) -> None:
-        self.trial_count = 0
-        self._writer = writer
-        self._has_header = False
+    def __init__(self) -> None:
+        self.has_header = False
         self._targets: dict[str, TargetRecord] = {}
         self._workloads: dict[str, Workload] = {}
         self._sessions: dict[str, int] = {}
 
-    def read(self, file: Iterable[str], name: str) -> Iterator[Trial]:
-        decoder = msgspec.json.Decoder(lines.AnyLine)
-        for number, text in enumerate(file, 1):
-            # Each of several files that were joined brings its own byte-order mark.
-            if not (text := text.removeprefix("\ufeff")).strip():
-                continue
-            try:
-                trial = self._take(decoder.decode(text))
-            except (msgspec.DecodeError, UsageError, UnicodeError, RecursionError) as error:
-                reason = "not UTF-8 text" if isinstance(error, UnicodeError) else error
-                raise DatabaseError(f"{name}, line {number}: {reason}; nothing was imported") from None
-            if trial:
-                self.trial_count += 1
-                yield trial
-        if not self._has_header:
-            raise DatabaseError(f"{name} is empty, so it is no tracetune export")
-
-    def _take(self, line: lines.AnyLine) -> Trial | None:
-        if not self._has_header and not isinstance(line, lines.Header):
+    def take(self, line: lines.AnyLine) -> Entry | None:
+        if not self.has_header and not isinstance(line, lines.Header):
             raise UsageError('an export starts with {"kind":"tracetune-export","version":1}')
         match line:
             case lines.TrialLine():
                 return self._trial(line)
+            case lines.SessionLine():
+                return self._session(line)
+            case lines.ChoiceLine():
+                return _record(Choice, line, target=_defined(self._targets, "target", line.target))
             case lines.Header():
                 if line.version > lines.VERSION:
                     raise UsageError(f"format {line.version} is from a newer release: upgrade tracetune")
-                self._has_header = True
+                self.has_header = True
             case lines.TargetLine():
                 self._targets[line.ref] = _record(TargetRecord, line, features=tuple(sorted(line.features)))
             case lines.WorkloadLine():
                 self._workloads[line.ref] = _record(Workload, line)
-            case lines.SessionLine():
-                target = _defined(self._targets, "target", line.target)
-                uses = [
-                    _record(Use, u, workload=_defined(self._workloads, "workload", u.workload))
-                    for u in line.uses
-                ]
-                self._sessions[line.uid] = self._writer.add_session(
-                    _record(Session, line, id=0, target=target)
-                )
-                self._writer.add_uses(self._sessions[line.uid], uses)
-            case lines.ChoiceLine():
-                self._writer.add_choice(
-                    _record(Choice, line, target=_defined(self._targets, "target", line.target))
-                )
         return None
+
+    def _session(self, line: lines.SessionLine) -> SessionWithUses:
+        number = self._sessions.setdefault(line.uid, len(self._sessions))
+        return SessionWithUses(
+            _record(Session, line, id=number, target=_defined(self._targets, "target", line.target)),
+            [
+                _record(Use, use, workload=_defined(self._workloads, "workload", use.workload))
+                for use in line.uses
+            ],
+        )
 
     def _trial(self, line: lines.TrialLine) -> Trial:
         if line.features and len(line.features) % 4:
             raise UsageError("the features are not a whole number of float32 values")
+        features = None if line.features is None else array("f", line.features)
+        if features and not math.isfinite(sum(features)):
+            raise UsageError("a feature is not a finite number")
         return _record(
             Trial,
             line,
             workload=_defined(self._workloads, "workload", line.workload),
             target=_defined(self._targets, "target", line.target),
             session_id=line.session and _defined(self._sessions, "session", line.session),
-            features=None if line.features is None else array("f", line.features),
+            features=features,
         )
 
 

@@ -11,22 +11,23 @@ from tracetune.database.records import Record, Sample, TargetRecord, Workload
 from tracetune.database.schema import standings, targets, trials, workloads
 
 # How many trials are looked at for each sample asked for, when few of them qualify.
-SEARCH_FACTOR = 25
+SEARCH_FACTOR = 10
 
 
 def training_sample(connection: sa.Connection, target: TargetRecord, width: int, limit: int) -> list[Sample]:
+    if not (comparable := list(connection.scalars(_comparable(target)))):
+        return []
     # Uids are random, so the first ones in their index are a uniform sample that needs no scan.
-    drawn = sa.select(trials.c.id).order_by(trials.c.uid).limit(limit * SEARCH_FACTOR)
-    comparable = set(connection.scalars(_comparable(target)))
-    query = sa.select(*trials.c["workload_id", "target_id", "cost", "features"]).where(
-        trials.c.cost > 0, trials.c.verdict.is_(None), sa.func.length(trials.c.features) == 4 * width
+    # Both engines stream the subquery, and stop reading it when the outer one has enough.
+    drawn = sa.select(*trials.c["workload_id", "target_id", "cost", "verdict", "features"])
+    first = drawn.order_by(trials.c.uid).limit(limit * SEARCH_FACTOR).subquery()
+    query = sa.select(first).where(
+        first.c.target_id.in_(comparable),
+        first.c.cost > 0,
+        first.c.verdict.is_(None),
+        sa.func.length(first.c.features) == 4 * width,
     )
-    found: list[sa.Row] = []
-    for ids in rows.batches(connection.scalars(drawn) if comparable else [], min(limit, 5000)):
-        batch = connection.execute(query.where(trials.c.id.in_(ids)).order_by(trials.c.uid))
-        found += (row for row in batch if row.target_id in comparable)
-        if len(found) >= limit:
-            break
+    found = connection.execute(query.limit(limit)).all()
     summaries = sa.select(*standings.c["workload_id", "target_id"], trials.c.cost, workloads.c.flops)
     summaries = summaries.join_from(standings, workloads).join(
         trials, trials.c.id == standings.c.best_trial_id
@@ -34,7 +35,7 @@ def training_sample(connection: sa.Connection, target: TargetRecord, width: int,
     best = {(row[0], row[1]): row for row in connection.execute(summaries)}
     return [
         Sample(group, row.features, row.cost, best[group].cost, best[group].flops)
-        for row in found[:limit]
+        for row in found
         if (group := (row.workload_id, row.target_id)) in best
     ]
 

@@ -168,7 +168,7 @@ class Choice:
     model_key: str
     target: TargetRecord
     shapes: Mapping[str, Sequence[int]]
-    trace: Any
+    trace: Mapping[str, bool | int | str]
     cost: float
     generator: int
     created: float = field(default_factory=time.time)

@@ -14,13 +14,18 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 
 
 def make_current(store: Store, create: bool) -> None:
-    with store.reading() as connection:
+    with store.inspecting() as connection:
         revision = _revision(store, connection)
     if revision == schema.REVISION:
         return
     if revision is None and not create:
-        raise DatabaseError(f"the database {store.name} is empty: nothing has been tuned into it")
-    store.use_write_ahead_log()
+        if not store.path:
+            raise DatabaseError(f"the database {store.name} is empty: nothing has been tuned into it")
+        # Its creator was killed or is still at work. It has no records, and a query must not fill it.
+        with store.standing_in() as connection:
+            _create(connection)
+        return
+    store.claim_file()
     with store.writing() as connection:
         # Another process may have done the work while this one waited for its turn.
         revision = _revision(store, connection)
@@ -50,6 +55,10 @@ def _revision(store: Store, connection: sa.Connection) -> str | None:
         if foreign:
             raise DatabaseError(f"{store.name} is not a tracetune database: it has a table {foreign[0]!r}")
         return None
+    return known_revision(store, connection)
+
+
+def known_revision(store: Store, connection: sa.Connection) -> str | None:
     revision = connection.scalar(sa.select(schema.version.c.version_num))
     if revision != schema.REVISION and revision not in _known_revisions():
         raise DatabaseError(

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from tracetune.database import ranking, rows, schema
-from tracetune.database.records import Choice, Session, Trial, Use
-from tracetune.database.store import Store
+from tracetune.database import ranking, rows, schema, upgrade
+from tracetune.database.records import Choice, Session, SessionState, Trial, Use
+from tracetune.database.store import BUSY_SECONDS, Store
 
 
 class Writer:
@@ -23,36 +23,37 @@ class Writer:
         self._added: Counter[ranking.Pair] = Counter()
         self._failed: Counter[ranking.Pair] = Counter()
 
-    def add_session(self, session: Session) -> int:
+    def add_session(self, session: Session, uses: Iterable[Use]) -> int:
+        """A session that has ended replaces what was known of it while it ran."""
         table = schema.sessions
         stored = self.connection.execute(table.select().filter_by(uid=session.uid)).first()
         if stored is None:
             row = rows.to_row(table, session, target_id=self.id_of(session.target))
-            return rows.insert(self.connection, table, row)
-        if stored.finished is None and session.finished is not None:
-            ending = {"state": session.state, "finished": session.finished}
-            self.connection.execute(table.update().filter_by(id=stored.id), ending)
+            session_id = rows.insert(self.connection, table, row)
+            self._add_uses(session_id, uses)
+            return session_id
+        if stored.finished is None and session.finished is None:
+            self._add_uses(stored.id, uses)
+        elif stored.finished is None:
+            self.end_session(stored.id, session.state, session.finished)
+            self.set_uses(stored.id, uses)
         return stored.id
 
-    def add_uses(self, session_id: int, uses: Iterable[Use]) -> None:
-        table = schema.uses
-        stored = set(self.connection.scalars(sa.select(table.c.workload_id).filter_by(session_id=session_id)))
-        for use in uses:
-            if (workload_id := self.id_of(use.workload)) not in stored:
-                stored.add(workload_id)
-                row = rows.to_row(table, use, session_id=session_id, workload_id=workload_id)
-                self.connection.execute(table.insert(), row)
+    def end_session(self, session_id: int, state: SessionState, moment: float | None) -> None:
+        update = schema.sessions.update().filter_by(id=session_id)
+        self.connection.execute(update, {"state": state, "finished": moment})
+
+    def set_uses(self, session_id: int, uses: Iterable[Use]) -> None:
+        self.connection.execute(schema.uses.delete().filter_by(session_id=session_id))
+        self._add_uses(session_id, uses)
 
     def add_trials(self, trials: Iterable[Trial]) -> int:
         """Returns how many were new."""
         table = schema.trials
         count = 0
         for batch in rows.batches(trials):
-            new = {trial.uid: trial for trial in batch}
-            for uid in self.connection.scalars(sa.select(table.c.uid).where(table.c.uid.in_(new))):
-                del new[uid]
             values = []
-            for trial in new.values():
+            for trial in self._new_among(batch):
                 pair = self.id_of(trial.workload), self.id_of(trial.target)
                 self._added[pair] += 1
                 self._failed[pair] += trial.failure is not None
@@ -73,10 +74,36 @@ class Writer:
         for pair, added in self._added.items():
             ranking.update_standing(self.connection, pair, added, self._failed[pair])
 
+    def _new_among(self, batch: list[Trial]) -> Iterable[Trial]:
+        """A filtered export leaves out some trials' sessions, so a stored trial may learn its own here."""
+        table = schema.trials
+        new = {trial.uid: trial for trial in batch}
+        new |= {trial.uid: trial for trial in batch if trial.session_id is not None}
+        links = []
+        query = sa.select(*table.c["id", "uid", "session_id"]).where(table.c.uid.in_(new))
+        for stored in self.connection.execute(query).all():
+            session_id = new.pop(stored.uid).session_id
+            if stored.session_id is None and session_id is not None:
+                links.append({"trial": stored.id, "session_id": session_id})
+        if links:
+            self.connection.execute(table.update().filter_by(id=sa.bindparam("trial")), links)
+        return new.values()
+
+    def _add_uses(self, session_id: int, uses: Iterable[Use]) -> None:
+        table = schema.uses
+        stored = set(self.connection.scalars(sa.select(table.c.workload_id).filter_by(session_id=session_id)))
+        for use in uses:
+            if (workload_id := self.id_of(use.workload)) not in stored:
+                stored.add(workload_id)
+                row = rows.to_row(table, use, session_id=session_id, workload_id=workload_id)
+                self.connection.execute(table.insert(), row)
+
 
 @contextmanager
-def writing(store: Store) -> Iterator[Writer]:
-    with store.writing() as connection:
+def writing(store: Store, patience: float = BUSY_SECONDS) -> Iterator[Writer]:
+    with store.writing(patience) as connection:
+        # A newer release may have migrated the database since it was opened.
+        upgrade.known_revision(store, connection)
         writer = Writer(connection)
         yield writer
         writer.update_standings()

@@ -2,6 +2,9 @@
 
 The file is a preamble, a JSON table of contents, and then sections of bytes. The preamble holds the
 format version, the lengths, and a CRC-32 of the table; the table holds a CRC-32 of each section.
+
+The version also covers what the object code expects of its host: the context, boxes and the pool's entry
+points. Models of different releases share one pool in a process.
 """
 
 from __future__ import annotations
@@ -117,9 +120,9 @@ def read_artifact(path: str | os.PathLike[str]) -> Artifact:
 def best_for_host(targets: Sequence[Target]) -> Target:
     """The one that uses the most of this CPU, or else that asks the least. Its own name settles a tie."""
 
-    def merit(target: Target) -> tuple[int, bool]:
-        count = len(target.features)
-        return count if target.runs_here else -1 - count, target.name == host().name
+    def merit(target: Target) -> tuple[bool, int, bool]:
+        count, is_alike = len(target.features), target.architecture == host().architecture
+        return is_alike, count if target.runs_here else -1 - count, target.name == host().name
 
     return max(targets, key=merit)
 
@@ -139,7 +142,10 @@ def _read_table(file: BinaryIO) -> dict[str, Any]:
         raise ArtifactError("is truncated")
     _, version, total, length, checksum = _PREAMBLE.unpack(preamble)
     if version != FORMAT_VERSION:
-        raise ArtifactError(f"has format {version}, and this release reads {FORMAT_VERSION}; build it again")
+        raise ArtifactError(
+            f"has format {version}, and this release reads up to {FORMAT_VERSION}: "
+            "it is from a newer release, or damaged"
+        )
     size = os.fstat(file.fileno()).st_size
     if size != total:
         raise ArtifactError(f"is truncated or altered: it has {size} bytes, not {total}")

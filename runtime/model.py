@@ -12,7 +12,7 @@ from typing import Any
 from tracetune.base.errors import InputError, UsageError
 from tracetune.base.target import Target, thread_count
 from tracetune.runtime.arguments import convert, in_order
-from tracetune.runtime.artifact import Artifact, Mode, read_artifact, require_runs_here, write_artifacts
+from tracetune.runtime.artifact import Artifact, Mode, require_runs_here, write_artifacts
 from tracetune.runtime.compiled import CompiledMachine
 from tracetune.runtime.interpreter import CallEvent, Hook, Interpreter
 from tracetune.runtime.machine import Machine
@@ -134,12 +134,6 @@ class Model:
     @functools.cached_property
     def _interpreter(self) -> Interpreter:
         return Interpreter(self.artifact, self.threads)
-
-
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
-    artifact = read_artifact(path)
-    require_runs_here(artifact.target)
-    return Model(artifact, threads)
 
 
 class _Entry:

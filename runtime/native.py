@@ -8,7 +8,7 @@ import itertools
 import mmap
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -53,16 +53,12 @@ class Context(ctypes.Structure):
 class Library:
     """Objects linked into this process. Their code is unloaded when the library is dropped."""
 
-    def __init__(
-        self, objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int] | None = None
-    ) -> None:
+    def __init__(self, objects: Iterable[bytes], exports: Iterable[str]) -> None:
         builder = binding.JITLibraryBuilder().add_current_process()
         for code in objects:
             builder.add_object_img(code)
         for symbol in exports:
             builder.export_symbol(symbol)
-        for symbol, address in (imports or {}).items():
-            builder.import_symbol(symbol, address)
         try:
             self._tracker = builder.link(_linker(), f"tracetune{next(_library_numbers)}")
         except RuntimeError as error:

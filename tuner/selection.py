@@ -2,85 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from tracetune.base.errors import Error
-from tracetune.base.target import Target
+from tracetune.base.target import Target, host
 from tracetune.codegen.kernel.generate import GENERATOR_VERSION
 from tracetune.database.records import Record, TargetRecord
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.runners.processor import cpu_model
 from tracetune.schedules.intrinsics import INTRINSICS
 from tracetune.schedules.lower import lower
-from tracetune.schedules.schedule import Schedule
 from tracetune.schedules.search.space import Space
 from tracetune.schedules.trace import Trace
+from tracetune.tuner.build_report import KernelReport, Version
 from tracetune.tuner.tasks import Task
+
+if TYPE_CHECKING:
+    from tracetune.database.database import Database
 
 # A trace tuned for sizes that are further off than this factor serves worse than the default.
 _FURTHEST_FIT = 8
-
-
-@dataclass(frozen=True)
-class Version:
-    """A kernel's code for one set of `sizes`, or with None for all others."""
-
-    sizes: tuple[int, ...] | None
-    from_database: bool
-    # Why no record was used, or what is unusual about the one that was.
-    note: str
-    trace: Any = field(default=None, repr=False)
-
-
-@dataclass(frozen=True)
-class KernelReport:
-    key: str
-    name: str
-    description: str
-    calls: int
-    is_tunable: bool
-    # The general one comes last.
-    versions: tuple[Version, ...]
-
-    @property
-    def deciding(self) -> tuple[Version, ...]:
-        """The versions that run at the sizes built for."""
-        return self.versions[:-1] or self.versions
-
-    @property
-    def from_database(self) -> bool:
-        return all(version.from_database for version in self.deciding)
-
-    @property
-    def note(self) -> str:
-        return "; ".join(dict.fromkeys(version.note for version in self.deciding if version.note))
-
-
-@dataclass(frozen=True)
-class BuildReport:
-    kernels: tuple[KernelReport, ...]
-    # The combinations of sizes that have code of their own.
-    shapes: tuple[Mapping[str, int], ...]
-    notes: tuple[str, ...]
-
-    @property
-    def from_database(self) -> int:
-        return sum(kernel.from_database for kernel in self.kernels)
-
-    @staticmethod
-    def from_json(data: Any) -> BuildReport:
-        """The reverse of `dataclasses.asdict`."""
-
-        def version(fields: Any) -> Version:
-            return Version(**fields | {"sizes": None if fields["sizes"] is None else tuple(fields["sizes"])})
-
-        kernels = [
-            KernelReport(**k | {"versions": tuple(map(version, k["versions"]))}) for k in data["kernels"]
-        ]
-        return BuildReport(tuple(kernels), tuple(data["shapes"]), tuple(data["notes"]))
 
 
 def is_for(recorded: TargetRecord, target: Target) -> bool:
@@ -95,21 +39,24 @@ def is_compatible(recorded: TargetRecord, target: Target) -> bool:
     )
 
 
-def distance(recorded: TargetRecord, target: Target, threads: int) -> tuple[Any, ...]:
-    """Orders measurements: by likeness of the target, then of the thread count, and then this machine's."""
+def distance(recorded: TargetRecord, target: Target, threads: int, generator: int = 0) -> tuple[Any, ...]:
+    """Orders measurements: by likeness of the target, then of the thread count, then the newest generator's.
+
+    Only `native` prefers this machine's. A build for a named target is the same wherever it is made.
+    """
     unlike = not is_for(recorded, target), len(target.features.symmetric_difference(recorded.features))
     ratio = max(recorded.threads, threads) / min(recorded.threads, threads)
+    is_elsewhere = target is host() and recorded.machine != cpu_model()
     ties = -recorded.threads, recorded.machine, recorded.name, recorded.features
-    return unlike, ratio, recorded.machine != cpu_model(), ties
+    return unlike, ratio, -generator, is_elsewhere, ties
 
 
-@dataclass(frozen=True)
 class Selector:
-    """`records` holds the best few for each kernel key, or is None if there is no database."""
-
-    records: Mapping[str, Sequence[Record]] | None
-    target: Target
-    threads: int
+    def __init__(self, database: Database | None, keys: Iterable[str], target: Target, threads: int) -> None:
+        self.target, self.threads = target, threads
+        self._database = database
+        self._best = database.best_by_kernel(keys) if database else {}
+        self._defaults: dict[tuple[str, tuple[int, ...]], Trace] = {}
 
     def select(self, usual: Sequence[Task], wanted: Sequence[Task]) -> KernelReport:
         """For one kernel, given its tasks at the model's usual sizes and at the sizes built for."""
@@ -125,7 +72,7 @@ class Selector:
 
     def serving_targets(self) -> list[str]:
         """The names of those whose records may serve, the target's own first."""
-        usable = self._nearest_first(record for some in (self.records or {}).values() for record in some)
+        usable = self._nearest_first(record for some in self._best.values() for record in some)
         return list(dict.fromkeys([self.target.name, *(record.target.name for record in usable)]))
 
     def _exact(self, task: Task) -> Version:
@@ -144,62 +91,78 @@ class Selector:
         return self._first_that_replays(task, task.kernel, records, None)
 
     def _usable(self, task: Task) -> list[Record]:
-        return self._nearest_first((self.records or {}).get(task.key, ()))
+        return self._nearest_first(self._best.get(task.key, ()))
 
     def _nearest_first(self, records: Iterable[Record]) -> list[Record]:
         usable = [record for record in records if is_compatible(record.target, self.target)]
-        return sorted(usable, key=lambda r: (distance(r.target, self.target, self.threads), r.rank))
+        return sorted(usable, key=lambda r: distance(r.target, self.target, self.threads, r.generator))
 
     def _first_that_replays(
-        self, task: Task, kernel: Kernel, records: Iterable[Record], sizes: tuple[int, ...] | None
+        self, task: Task, kernel: Kernel, bests: Iterable[Record], sizes: tuple[int, ...] | None
     ) -> Version:
-        notes = []
-        for record in records:
-            try:
-                lower(Trace.from_json(record.trace).replay(kernel, self.target))
-            except Error as error:
-                notes.append(f"a recorded trace does not replay ({error})")
+        notes, refusals = [], []
+        for best in bests:
+            if not is_for(best.target, self.target) and (lacking := self._forgone(task, best)):
+                notes.append(f"its records for {best.target.name} could not use {lacking}")
                 continue
-            if not is_for(record.target, self.target):
-                if lacking := self._forgone(task, record):
-                    notes.append(f"its records for {record.target.name} could not use {lacking}")
-                    continue
-                notes.append(f"tuned for a compatible CPU, {record.target.name}")
-            if record.target.threads != self.threads:
-                notes.append(f"tuned for {record.target.threads} threads, not {self.threads}")
-            if record.generator != GENERATOR_VERSION:
-                notes.append("measured with another version of the code generator")
-            if record.workload.sizes != sizes and record.workload.sizes:
-                notes.append(f"tuned at sizes {list(record.workload.sizes)}")
-            return Version(sizes, True, "; ".join(dict.fromkeys(notes)), record.trace)
-        note = "; ".join(dict.fromkeys(notes)) or self._why_none(task)
-        return Version(sizes, False, note, self._default(task).trace.to_json())
+            assert self._database
+            for record in itertools.chain([best], self._database.runners_up(best)):
+                try:
+                    lower(Trace.from_json(record.trace).replay(kernel, self.target))
+                except Error as error:
+                    refusals.append(str(error))
+                else:
+                    return Version(
+                        sizes, True, _note(refusals, [*notes, *self._caveats(record, sizes)]), record.trace
+                    )
+        return Version(
+            sizes, False, _note(refusals, notes) or self._why_none(task), self._default(task).to_json()
+        )
+
+    def _caveats(self, record: Record, sizes: tuple[int, ...] | None) -> Iterator[str]:
+        if not is_for(record.target, self.target):
+            yield f"tuned for a compatible CPU, {record.target.name}"
+        if record.target.threads != self.threads:
+            yield f"tuned for {record.target.threads} threads, not {self.threads}"
+        if record.generator != GENERATOR_VERSION:
+            yield "measured with another version of the code generator"
+        if record.workload.sizes != sizes and record.workload.sizes:
+            yield f"tuned at sizes {list(record.workload.sizes)}"
 
     def _forgone(self, task: Task, record: Record) -> str:
         """An intrinsic of the default that the record's CPU lacks, and that no tuning makes up for."""
-        used = (step.args[1] for step in self._default(task).trace.instructions if step.name == "tensorize")
+        used = (step.args[1] for step in self._default(task).instructions if step.name == "tensorize")
         return next(
             (name for name in used if not INTRINSICS[name].features <= set(record.target.features)), ""
         )
 
-    def _default(self, task: Task) -> Schedule:
+    def _default(self, task: Task) -> Trace:
         if task.refusal:
-            return Schedule(task.kernel, self.target)
-        space = Space(task.static, self.target, self.threads)
-        return space.schedule(space.default())
+            return Trace([])
+        if (task.key, task.sizes) not in self._defaults:
+            space = Space(task.static, self.target, self.threads)
+            self._defaults[task.key, task.sizes] = space.schedule(space.default()).trace
+        return self._defaults[task.key, task.sizes]
 
     def _why_none(self, task: Task) -> str:
-        if task.obstacle or self.records is None:
+        if task.obstacle or self._database is None:
             return task.obstacle or "there is no database"
         if usable := self._usable(task):
             others = [str(list(sizes)) for sizes in sorted({record.workload.sizes for record in usable})]
             return f"no record at sizes {list(task.sizes)}, only at {', '.join(others[:4])}"
-        if names := sorted({record.target.name for record in self.records.get(task.key, ())}):
+        if names := sorted({record.target.name for record in self._best.get(task.key, ())}):
             differing = " with other CPU features" if self.target.name in names else ""
             return (
                 f"its records are for another target ({', '.join(names)}{differing}), not {self.target.name}"
             )
         return "the database has no record of it"
+
+
+def _note(refusals: Sequence[str], notes: Sequence[str]) -> str:
+    if refusals:
+        others = f", nor do {len(refusals) - 1} more" if refusals[1:] else ""
+        notes = [f"a recorded trace does not replay ({refusals[0]}){others}", *notes]
+    return "; ".join(dict.fromkeys(notes))
 
 
 def _load(task: Task) -> float:

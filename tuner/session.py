@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracetune.base.errors import DatabaseError
 from tracetune.base.target import Target
 from tracetune.database.database import Database
 from tracetune.database.records import SessionState, TargetRecord
@@ -75,9 +74,7 @@ class Session:
             state = "interrupted"
             raise TuningInterrupted(self.result("interrupted")) from None
         finally:
-            # After a failure, the first error says more.
-            with contextlib.suppress(*([DatabaseError] if state == "failed" else [])):
-                self._setup.database.finish_session(self.id, state)
+            self._setup.database.finish_session(self.id, state)
 
     def take_on(self, tasks: Sequence[Task]) -> list[TaskTuner]:
         """Makes `tasks` the session's. One that it has had before goes on from where it was."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import time
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from tracetune.cli.interruption import Run, summarising
+
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    # Before any import, since `--time` covers start-up.
-    started = time.monotonic()
-    from tracetune.cli.app import execute
+    # Before the slow imports, since `--time` and Ctrl-C cover start-up.
+    run = Run(sys.argv[1:] if arguments is None else arguments)
+    with summarising(run):
+        from tracetune.cli.app import execute
 
-    execute(arguments, started)
+        execute(run)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, NoReturn
 
 import typer
@@ -12,6 +14,7 @@ import typer
 import tracetune
 from tracetune.base.errors import Error, UsageError
 from tracetune.cli import bench, build, db, demo, doctor, output, report, run, tune
+from tracetune.cli.interruption import Run
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
@@ -48,11 +51,29 @@ def _refuse_stray_passwords(arguments: Sequence[str]) -> None:
             )
 
 
-def execute(arguments: Sequence[str] | None, started: float) -> NoReturn:
+def execute(run: Run) -> NoReturn:
     try:
-        _refuse_stray_passwords(sys.argv[1:] if arguments is None else arguments)
-        app(arguments, prog_name="tracetune", obj=started)
-    except Error as error:
-        output.note(f"error: {error}")
+        _refuse_stray_passwords(run.arguments)
+        try:
+            app(run.arguments, prog_name="tracetune", obj=run)
+        finally:
+            _flush_output()
+    except BrokenPipeError:
+        # As in `tracetune db best | head`, which is no mistake.
+        sys.exit(1)
+    except (Error, OSError) as error:
+        with suppress(OSError):
+            output.note(f"error: {error}")
         sys.exit(2)
     sys.exit(0)
+
+
+def _flush_output() -> None:
+    """Python's own flush at exit would report a full disk in a traceback's words."""
+    try:
+        print(end="", flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise UsageError(f"cannot write the output: {error.strerror}") from error

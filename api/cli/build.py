@@ -12,10 +12,10 @@ from typer import Option
 
 import tracetune as tt
 from tracetune.base.tools import find_tool
-from tracetune.cli import options, output
+from tracetune.cli import listings, options, output
 
 if TYPE_CHECKING:
-    from tracetune.building import BuildReport
+    from tracetune.tuner.build_report import BuildReport
 
 _ROWS_IN_SUMMARY = 10
 _FOR_C = (".o", ".so")
@@ -94,13 +94,12 @@ def build_file(
 
 
 def report_fields(report: BuildReport) -> dict[str, Any]:
-    names = ("key", "description", "calls", "is_tunable", "from_database", "note")
     return {
         "kernels": len(report.kernels),
         "from_database": report.from_database,
         "shapes": report.shapes,
         "notes": report.notes,
-        "details": [{name: getattr(kernel, name) for name in names} for kernel in report.kernels],
+        "details": [listings.KERNELS.fields(kernel) for kernel in report.kernels],
     }
 
 

@@ -158,13 +158,16 @@ def coverage(
     shape: options.Shapes = None,
     threads: options.Threads = None,
     as_json: Json = False,
+    as_csv: Csv = False,
 ) -> None:
     """Say which of a model's kernels have a record, and why others do not."""
     with tt.Database(db) as database:
         report = tt.coverage(
             model, database, target=target, shapes=options.parse_shapes(shape), threads=threads
         )
-    if as_json:
+    if as_csv:
+        listings.KERNELS.print(report.kernels, as_json, as_csv)
+    elif as_json:
         output.print_json(report_fields(report))
     else:
         print_report(report, every_kernel=True)
@@ -190,8 +193,13 @@ def import_(
     file: Annotated[Path, Argument(exists=True, dir_okay=False)], db: Db = None, as_json: Json = False
 ) -> None:
     """Add an export's records: all of them or, on any error, none."""
-    with tt.Database(db, create=True) as database:
-        result = database.import_(file)
+    from tracetune.database import importing
+
+    with importing.opened(file) as export:
+        # Before a database is created for it.
+        export.check()
+        with tt.Database(db, create=True) as database:
+            result = database.import_(export)
     summary = f"Added {result.added} trials to {database.name}; it already had {result.already_present}."
     output.conclude(as_json, asdict(result), summary)
 

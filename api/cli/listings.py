@@ -146,3 +146,5 @@ COMPARISONS = Listing(
     },
     "Neither session measured anything.",
 )
+
+KERNELS = Listing(_fields("key description calls is_tunable from_database note"), {}, "No kernels.")

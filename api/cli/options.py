@@ -65,7 +65,7 @@ def parse_shapes(options: Iterable[str] | None) -> dict[str, list[int]]:
 
 
 def database_file(location: str | None) -> Path | None:
-    from tracetune.database.store import file_of
+    from tracetune.database.locations import file_of
 
     return file_of(location)
 

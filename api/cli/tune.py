@@ -14,10 +14,11 @@ from typer import Option
 import tracetune as tt
 from tracetune.cli import options, output
 from tracetune.cli.build import build_file, check_artifact, print_built
+from tracetune.cli.interruption import EXIT_STATUS, Run
 from tracetune.cli.progress import HEADINGS, showing_progress, task_rows
 
 if TYPE_CHECKING:
-    from tracetune.tuner.progress import TuningResult
+    from tracetune.tuner.progress import Progress, TuningResult
 
 _ROWS_IN_SUMMARY = 15
 _ENDINGS = {
@@ -52,6 +53,7 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Search for fast kernels, and record every trial."""
+    run: Run = context.obj
     shapes = options.parse_shapes(shape)
     if remote and cluster:
         raise tt.UsageError("give only one of --remote and --cluster")
@@ -72,7 +74,7 @@ def tune(
             knobs=knobs,
             runner=runner,
             remote=remote,
-            started=context.obj,
+            run=run,
             **lowering,
         )
     fields: dict[str, Any] = asdict(result) | {
@@ -94,8 +96,9 @@ def tune(
         output.say("The same command resumes." if interrupted else f"Next: {command}")
     if as_json:
         output.print_json(fields)
+    run.has_summary = True
     if interrupted:
-        raise typer.Exit(130)
+        raise typer.Exit(EXIT_STATUS)
 
 
 def _join(cluster: str, target: str, threads: int | None) -> tt.ClusterRunner:
@@ -108,7 +111,7 @@ def _join(cluster: str, target: str, threads: int | None) -> tt.ClusterRunner:
 
 
 def tune_with_progress(
-    model: Any, db: str | None, target: str, threads: int | None, **settings: Any
+    model: Any, db: str | None, target: str, threads: int | None, run: Run | None = None, **settings: Any
 ) -> tuple[TuningResult, float | None]:
     """Returns the result, also after Ctrl-C, and the arithmetic peak if the target is this machine."""
     from tracetune.base.target import thread_count
@@ -118,8 +121,15 @@ def tune_with_progress(
     is_here = tt.Target.parse(target).runs_here and not (settings.get("runner") or settings.get("remote"))
     peak = fma_peak(thread_count(threads), samples=3) if is_here else None
     try:
-        with showing_progress(peak) as progress:
-            return tt.tune(model, db, target=target, threads=threads, progress=progress, **settings), peak
+        with showing_progress(peak) as show:
+
+            def progress(state: Progress) -> None:
+                if run:
+                    run.trials, run.failed = state.trials, state.failed
+                show(state)
+
+            settings |= {"progress": progress, "started": run and run.started}
+            return tt.tune(model, db, target=target, threads=threads, **settings), peak
     except TuningInterrupted as interruption:
         return interruption.result, peak
 

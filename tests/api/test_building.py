@@ -103,6 +103,30 @@ def test_a_trace_that_does_not_replay_is_reported_and_passed_over(broken):
     assert kernel.versions[0].trace == good.trace
 
 
+def test_a_build_looks_as_far_down_the_ranking_as_it_must():
+    tune()
+    with tt.Database("runs.db") as db:
+        (good,) = db.best()
+        stale = replace(db.trial(good.id), trace=[["gone", [], None]], cost=1e-12, verdict="won")
+        db.record(*(replace(stale, fingerprint=str(n), uid=new_uid()) for n in range(40)))
+    (kernel,) = tt.report_of(tt.build(KERNEL, "runs.db", threads=2, strict=True)).kernels
+    assert kernel.versions[0].trace == good.trace and kernel.note.endswith("nor do 39 more")
+
+
+def test_only_a_native_build_depends_on_the_machine_that_builds(monkeypatch):
+    for target in ("native", "x86-64"):
+        tune(target=target)
+    with tt.Database("runs.db") as db:
+        for best in db.best():
+            elsewhere = replace(best.target, machine="elsewhere")
+            db.record(replace(db.trial(best.id), target=elsewhere, trace=[], uid=new_uid()))
+    reports = []
+    for machine in (best.target.machine, "elsewhere"):
+        monkeypatch.setattr("tracetune.tuner.selection.cpu_model", lambda machine=machine: machine)
+        reports.append((only_kernel(target="native"), only_kernel(target="x86-64")))
+    assert reports[0][0] != reports[1][0] and reports[0][1] == reports[1][1]
+
+
 def test_unknown_axes_and_modes_are_refused():
     with pytest.raises(tt.UsageError, match="no axis 'n'"):
         tt.build(KERNEL, shapes={"n": 3})

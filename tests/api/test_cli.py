@@ -210,6 +210,8 @@ def test_a_shown_trace_is_python_that_gives_the_shown_loops(tuned):
 def test_coverage_says_why_a_record_does_not_apply(tuned):
     covered = succeeds("db", "coverage", "small.onnx", "--db", "runs.db", "--shape", "rows=32", "--json")
     assert (covered["kernels"], covered["from_database"]) == (1, 1)
+    (row,) = csv.DictReader(io.StringIO(succeeds("db", "coverage", "small.onnx", "--db", "runs.db", "--csv")))
+    assert row == {name: str(value) for name, value in covered["details"][0].items()}
     assert "another target" in succeeds(
         "db", "coverage", "small.onnx", "--db", "runs.db", "--target", "x86-64"
     )

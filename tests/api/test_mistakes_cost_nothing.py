@@ -1,7 +1,10 @@
+import os
+import subprocess
 from pathlib import Path
 
+import onnx
 import pytest
-from commands import is_refused, small_model, succeeds
+from commands import PROGRAM, is_refused, small_model, succeeds
 from records import fill, trial
 
 import tracetune as tt
@@ -32,3 +35,50 @@ def test_an_old_export_does_not_revive_a_wrong_trace():
         succeeds("db", "import", "twice.jsonl", "--db", "runs.db")
         (best,) = db.best()
         assert best.cost == 2.0 != wrong.cost
+
+
+def test_a_failed_import_creates_no_database_and_a_pipe_can_be_imported():
+    with tt.Database("runs.db", create=True) as db:
+        fill(db).export("all.jsonl")
+    Path("cut.jsonl").write_bytes(Path("all.jsonl").read_bytes()[:-9])
+    assert "line" in is_refused("db", "import", "cut.jsonl", "--db", "new.db")
+    assert not list(Path().glob("new*"))
+    with subprocess.Popen(["cat", "all.jsonl"], stdout=subprocess.PIPE) as cat:
+        pipe = f"/dev/fd/{cat.stdout.fileno()}"
+        assert succeeds("db", "import", pipe, "--db", "new.db", "--json")["added"] == 9
+
+
+def test_overlong_names_are_refused():
+    fill(tt.Database("runs.db", create=True)).close()
+    onnx.save(small_model(), "small.onnx")
+    for command in [
+        "db best --db NAME",
+        "db import NAME",
+        "db export --db runs.db -o NAME",
+        "db coverage NAME --db runs.db",
+        "build small.onnx -o NAME",
+        "build small.onnx -o NAME/a.tt",
+        "build small.onnx -o a.tt --db NAME",
+        "bench NAME",
+    ]:
+        assert "xxx" in is_refused(*command.replace("NAME", "x" * 300).split()), command
+
+
+@pytest.mark.parametrize("count", [1, 500], ids=["within the buffer", "beyond it"])
+def test_output_that_cannot_be_written(count):
+    with tt.Database(create=True) as db:
+        db.record(*(trial(str(number), 1.0) for number in range(count)))
+
+    def ending(output):
+        command = [*PROGRAM, "db", "best", "--top", "500", "--csv"]
+        environment = os.environ | {"PYTHONUNBUFFERED": ""}
+        done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True, env=environment)
+        return done.returncode, done.stderr
+
+    with open("/dev/full", "w") as full:
+        status, message = ending(full)
+    assert status == 2 and message.endswith("No space left on device\n") and message.count("\n") == 1
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as unread:
+        assert ending(unread) == (1, "")

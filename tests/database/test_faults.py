@@ -1,5 +1,6 @@
 """Concurrent writers, kills, a full disk, a read-only file and a dropped connection."""
 
+import functools
 import itertools
 import multiprocessing
 import os
@@ -12,7 +13,8 @@ from pathlib import Path
 import pytest
 from records import CPU, DENSE, fill, standings, trial
 
-from tracetune.base.errors import DatabaseError
+from tracetune.base.errors import DatabaseError, Error
+from tracetune.base.files import ensure_writable
 from tracetune.database.database import Database
 from tracetune.database.records import Use
 
@@ -21,7 +23,7 @@ processes = multiprocessing.get_context("fork")
 
 def in_child(function):
     """Runs checks that change the process for good. A failure prints its traceback."""
-    child = processes.Process(target=function)
+    child = processes.Process(target=function, daemon=True)
     child.start()
     child.join()
     assert child.exitcode == 0
@@ -37,7 +39,7 @@ def test_eight_writers_create_one_database_and_lose_nothing(new_location):
             for number in range(25):
                 db.record(trial(f"{writer}-{number}", 1000.0 - 8 * number - writer, session_id=session))
 
-    writers = [processes.Process(target=write, args=(writer,)) for writer in range(8)]
+    writers = [processes.Process(target=write, args=(writer,), daemon=True) for writer in range(8)]
     for writer in writers:
         writer.start()
     for writer in writers:
@@ -49,7 +51,7 @@ def test_eight_writers_create_one_database_and_lose_nothing(new_location):
 
 
 def killed_after(seconds, function):
-    child = processes.Process(target=function)
+    child = processes.Process(target=function, daemon=True)
     child.start()
     time.sleep(seconds)
     child.kill()
@@ -72,6 +74,8 @@ def test_a_killed_writer_keeps_all_that_it_reported(new_location):
         killed_after(rng.uniform(0, 0.004 * kills), write)
         kills += 1
     with Database(location) as db:
+        # A server may still be at the last commit, and a write waits for that.
+        db.record()
         stored = db.trials(DENSE, CPU)
         assert {str(number) for number in range(reported.value)} <= {t.fingerprint for t in stored}
         assert [(s.trials, s.best_cost) for s in db.workloads()] == [
@@ -133,6 +137,23 @@ def test_a_read_only_file_answers_queries_and_refuses_writes(folder_mode):
         in_child(use)
         assert path.read_bytes() == before
         assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_folder_that_cannot_be_entered():
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "runs.db")
+        Database(path, create=True).close()
+        path.parent.chmod(0)
+
+        def use():
+            if os.geteuid() == 0:
+                os.setuid(65534)
+            for attempt in (Database, functools.partial(Database, create=True), ensure_writable):
+                with pytest.raises(Error, match="Permission denied"):
+                    attempt(path)
+
+        in_child(use)
+        path.parent.chmod(0o700)
 
 
 def test_a_dropped_connection(server):

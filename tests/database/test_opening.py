@@ -1,5 +1,6 @@
 """Locations, other people's files, and the schema's history."""
 
+import os
 import shutil
 import sqlite3
 import subprocess
@@ -56,6 +57,99 @@ def test_someone_elses_file_is_left_untouched(tmp_path, create):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def killed_after_running(path, statements):
+    script = """if True:
+        import os, sqlite3, sys
+        connection = sqlite3.connect(sys.argv[1])
+        connection.executescript(sys.argv[2])
+        os._exit(0)
+    """
+    subprocess.run([sys.executable, "-S", "-c", script, path, statements], check=True)
+
+
+def contents(folder, pattern="*"):
+    return {path.name: path.read_bytes() for path in folder.glob(pattern)}
+
+
+@pytest.mark.parametrize(
+    ("statements", "side_file"),
+    [
+        ("PRAGMA journal_mode = WAL; CREATE TABLE t (x)", "theirs.db-wal"),
+        (
+            "CREATE TABLE t (x); PRAGMA cache_size = 1; BEGIN; INSERT INTO t VALUES (zeroblob(999999))",
+            "theirs.db-journal",
+        ),
+        ("PRAGMA application_id = 7", "theirs.db"),
+    ],
+)
+def test_someone_elses_unfinished_work_is_left_as_it_is(tmp_path, statements, side_file):
+    killed_after_running(tmp_path / "theirs.db", statements)
+    before = contents(tmp_path)
+    assert before[side_file]
+    for create in (False, True):
+        with pytest.raises(DatabaseError, match="not a tracetune database"):
+            Database(tmp_path / "theirs.db", create=create)
+        assert contents(tmp_path) == before
+
+
+def test_the_log_of_a_newer_release_is_left_as_it_is(tmp_path):
+    Database(tmp_path / "runs.db", create=True).close()
+    killed_after_running(tmp_path / "runs.db", "UPDATE tracetune_version SET version_num = '9999'")
+    before = contents(tmp_path, "*[bl]")
+    with pytest.raises(DatabaseError, match="newer release"):
+        Database(tmp_path / "runs.db", create=True)
+    assert contents(tmp_path, "*[bl]") == before and len(before) == 2
+
+
+def test_a_copy_restored_from_an_sql_dump_opens(tmp_path):
+    with fill(Database(tmp_path / "runs.db", create=True)) as db:
+        expected = db.best()
+    with closing(sqlite3.connect(db.path)) as source, closing(sqlite3.connect(tmp_path / "copy.db")) as copy:
+        copy.executescript("\n".join(source.iterdump()))
+    with Database(tmp_path / "copy.db") as db:
+        assert db.best() == expected
+
+
+@pytest.mark.parametrize("is_claimed", [False, True])
+def test_a_file_whose_creator_was_killed_has_no_records_yet(tmp_path, is_claimed):
+    (tmp_path / "runs.db").touch()
+    if is_claimed:
+        with closing(Store(tmp_path / "runs.db", create=True)) as store:
+            store.claim_file()
+    before = contents(tmp_path)
+    with Database(tmp_path / "runs.db") as db:
+        assert db.best() == db.sessions() == []
+        with pytest.raises(DatabaseError, match="readonly"):
+            fill(db)
+    assert contents(tmp_path) == before
+    with Database(tmp_path / "runs.db", create=True) as db:
+        assert fill(db).best()
+
+
+def test_paths_that_can_be_no_database(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    os.mkfifo(tmp_path / "pipe")
+    for name in ("x" * 300, "x" * 253, "loop", "pipe", "pipe/runs.db", "nul\0"):
+        with pytest.raises(DatabaseError):
+            Database(tmp_path / name, create=True)
+    assert sorted(os.listdir(tmp_path)) == ["loop", "pipe"]
+
+
+def test_a_row_that_was_spoilt_by_hand_is_a_clear_error(db):
+    with fill(db)._store.writing() as connection:
+        connection.exec_driver_sql("UPDATE trials SET trace = 'split'")
+    with pytest.raises(DatabaseError, match="damaged: 'split' is not JSON"):
+        db.best()
+
+
+def test_nothing_is_written_once_a_newer_release_has_migrated(db):
+    with db._store.writing() as connection:
+        connection.execute(schema.version.update().values(version_num="9999"))
+    with pytest.raises(DatabaseError, match="newer release"):
+        fill(db)
+    assert db.sessions() == []
+
+
 def test_a_database_from_a_newer_release_is_refused(new_location):
     location = new_location()
     Database(location, create=True).close()
@@ -73,7 +167,7 @@ def test_a_query_does_not_fill_an_empty_server_database(server):
 def test_passwords_are_never_shown(server):
     location = server.new_database()
     in_query = location.replace(f":{PASSWORD}@", "@") + f"?password={PASSWORD}"
-    for url in (location, in_query):
+    for url in (location, in_query, location.replace("postgresql:", "postgres:")):
         with Database(url, create=True) as db:
             assert PASSWORD not in db.name + repr(db)
     for url, reason in [

@@ -2,10 +2,11 @@ import json
 import random
 
 import pytest
-from records import fill, random_trials, standings
+from records import CPU, DENSE, SOFTMAX, fill, random_trials, standings, trial
 
 from tracetune.base.errors import DatabaseError, UsageError
 from tracetune.database.database import Database
+from tracetune.database.records import Use
 
 
 @pytest.fixture
@@ -39,6 +40,24 @@ def test_merging_in_either_direction_gives_the_same_database(new_db, tmp_path):
     right.import_(tmp_path / "left")
     assert standings(left) == standings(right)
     assert exported(left, tmp_path) == exported(right, tmp_path)
+
+
+def test_partial_exports_merge_into_the_whole_in_any_order(new_db, tmp_path):
+    source = fill(new_db())
+    third = source.start_session("other.onnx", "key-other", CPU, [Use(DENSE), Use(SOFTMAX)])
+    source.record(trial("d", 0.001, session_id=third))
+    source.export(tmp_path / "running", session=third)
+    source.set_uses(third, [Use(DENSE, 2)])
+    source.finish_session(third)
+    source.export(tmp_path / "model", top=1, model="other")
+    source.export(tmp_path / "all")
+    parts = [(tmp_path / name).read_bytes() for name in ("running", "model", "all")]
+    for order in (parts, parts[::-1], [b"".join(parts[::-1])]):
+        copy = new_db()
+        for part in order:
+            (tmp_path / "part").write_bytes(part)
+            copy.import_(tmp_path / "part")
+        assert exported(copy, tmp_path) == parts[-1]
 
 
 def test_an_export_of_the_best_of_one_target(new_db, tmp_path):
@@ -75,7 +94,7 @@ def test_a_wrong_line_is_named_and_nothing_is_imported(db, export, tmp_path):
         (lines[-2][:40], "truncated|malformed"),
         (b"<<<<<<< HEAD", "malformed"),
         (b'{"kind": "\xff"}', "UTF-8"),
-        (b'{"kind":"choice","trace":' + b"[" * 100_000, "recursion|truncated"),
+        (b'{"kind":"trial","trace":' + b"[" * 100_000, "recursion|truncated"),
         ({"kind": "tracetune-export", "version": 2, "extra": 1}, "newer release"),
         (good | {"cost": -1}, "cost"),
         (good | {"cost": "fast"}, "cost"),
@@ -83,6 +102,10 @@ def test_a_wrong_line_is_named_and_nothing_is_imported(db, export, tmp_path):
         (good | {"generator": 2**40}, "generator"),
         (good | {"workload": "nowhere"}, "no earlier line defines the workload"),
         (good | {"features": "AAA="}, "float32"),
+        (good | {"features": "AACAfw=="}, "finite"),
+        (good | {"cost": 5e-324}, "cost"),
+        (json.loads(lines[-1]) | {"trace": None}, "trace"),
+        (json.loads(lines[-1]) | {"trace": {"layout": [1]}}, "trace"),
         (good | {"cots": 1}, "cots"),
     ]:
         (tmp_path / "bad").write_bytes(

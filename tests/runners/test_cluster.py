@@ -64,7 +64,7 @@ def test_a_session_on_a_mixed_cluster(mixed, tmp_path):
     onnx.save(small_model(), model := tmp_path / "small.onnx")
     db, artifact = tmp_path / "runs.db", tmp_path / "small.tt"
     mixed.batches()
-    options = ["--cluster", mixed.address, "--trials", 40, "--shape", "rows=20"]
+    options = ["--cluster", mixed.address, "--trials", 40, "--time", 600, "--shape", "rows=20"]
     result = succeeds("tune", model, "--db", db, *options, "-o", artifact, "--json")
     assert (result["trials"], result["failed"], result["build"]["from_database"]) == (40, 0, 1)
     x, w = np.ones((3, 48), np.float32), np.ones((48, 40), np.float32)
@@ -83,6 +83,10 @@ def test_a_session_on_a_mixed_cluster(mixed, tmp_path):
 
 
 def test_results_keep_their_order_and_failures_their_cause(mixed):
+    def listening():
+        return {c.laddr for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}
+
+    before = listening()
     with tt.ClusterRunner(mixed.address) as runner:
         assert (runner.machines, runner.machine, runner.threads) == (2, "common", 3)
         other_model, other_release = sorted(runner.left_out, key=lambda reason: "rare" not in reason)
@@ -97,7 +101,7 @@ def test_results_keep_their_order_and_failures_their_cause(mixed):
         never = pointwise(lambda x: Check(x > 5.0, x, "never"), 4)
         with pytest.raises(Unmeasurable):
             list(runner.measure(Job(never, (), host(), 1), [PLAIN]))
-        assert not [c for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN]
+        assert listening() <= before
 
 
 def test_a_target_that_no_worker_runs_is_refused_with_what_they_are(mixed, tmp_path):
@@ -120,10 +124,20 @@ def test_ctrl_c_stops_the_workers_processes(mixed, tmp_path):
 
 
 def test_the_trials_of_lost_workers_go_to_another(cluster, monkeypatch):
-    monkeypatch.setattr(roster, "SILENCE_SECONDS", 4)
     fates = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP, "faulty": "error", "sound": None}
-    *_, sound = cluster.add_workers(*({"identity": name, "fate": fate} for name, fate in fates.items()))
-    with tt.ClusterRunner(cluster.address, patience=1) as runner:
+    _, frozen, _, sound = cluster.add_workers(
+        *({"identity": name, "fate": fate} for name, fate in fates.items())
+    )
+    refresh = roster.Roster.refresh
+
+    def hurried(self):
+        """Time passes quickly for the frozen worker alone. A short limit for all would catch slow ones."""
+        refresh(self)
+        if psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED and frozen.address in self._members:
+            self._members[frozen.address].heard -= roster.SILENCE_SECONDS
+
+    monkeypatch.setattr(roster.Roster, "refresh", hurried)
+    with tt.ClusterRunner(cluster.address) as runner:
         assert runner.machines == 4
         results = list(runner.measure(JOB, [PLAIN] * 8))
         assert len(results) == 8 and all(result.cost for result in results)
@@ -131,6 +145,7 @@ def test_the_trials_of_lost_workers_go_to_another(cluster, monkeypatch):
 
         sound.kill()
         cluster.add_workers({"identity": "unlike", "model": "rare"})
+        monkeypatch.setattr(runner, "_patience", 1)
         with pytest.raises(tt.ClusterError, match="no space left"):
             list(runner.measure(JOB, [PLAIN]))
         cluster.add_workers({"identity": "newcomer"})

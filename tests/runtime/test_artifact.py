@@ -10,8 +10,9 @@ from programs import artifact_of
 import tracetune as tt
 from tracetune.base.errors import ArtifactError
 from tracetune.base.target import host
+from tracetune.loading import load
 from tracetune.runtime.artifact import FORMAT_VERSION, read_artifact, write_artifacts
-from tracetune.runtime.model import Model, load
+from tracetune.runtime.model import Model
 
 SCRIPT = """
 def main(x: float32[n, 300]):
@@ -91,14 +92,14 @@ def test_code_that_this_cpu_cannot_run_is_refused(saved):
     foreign = artifact_of(SCRIPT, artifact.mode, FOREIGN, WEIGHTS)
     for unfit, message in [(demanding, "this CPU lacks amx-future"), (foreign, "is built for")]:
         model = Model(unfit)
-        model.save(saved)
-        for attempt in (
-            lambda: load(saved),
-            lambda model=model: model(X),
-            lambda model=model: model.profile(X),
-        ):
+        for attempt in (model, model.profile):
             with pytest.raises(ArtifactError, match=message):
-                attempt()
+                attempt(X)
+    # A build for another architecture would run only under its emulator, so it is no way out.
+    for builds in ([demanding], [demanding, foreign]):
+        write_artifacts(saved, builds)
+        with pytest.raises(ArtifactError, match="this CPU lacks amx-future"):
+            load(saved)
 
 
 def test_a_file_for_several_targets_loads_the_best_that_runs(saved):

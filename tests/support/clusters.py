@@ -19,6 +19,7 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0
 class Cluster:
     def __init__(self, folder, protocol="tcp", environment=None):
         self.log, self._processes = Path(folder) / "batches.jsonl", []
+        self._seen = 0
         self._options = {"protocol": protocol, "folder": str(folder)}
         self._environment = os.environ | (environment or {})
         (self.scheduler,) = self._start([{}])
@@ -38,9 +39,10 @@ class Cluster:
 
     def batches(self):
         """Those that ended since the last call."""
-        lines = self.log.read_text().splitlines() if self.log.exists() else []
-        self.log.unlink(missing_ok=True)
-        return [json.loads(line) for line in lines]
+        # What follows the last line end is still being written.
+        *lines, _ = self.log.read_text().split("\n") if self.log.exists() else [""]
+        new, self._seen = lines[self._seen :], len(lines)
+        return [json.loads(line) for line in new]
 
     def _start(self, roles):
         commands = [[sys.executable, "-P", __file__, json.dumps(self._options | role)] for role in roles]
@@ -74,6 +76,11 @@ def _pose(folder, fate=None, **fields):
     station.declare, station.work = lambda: declaration, logged
 
 
+async def _is_running(worker):
+    known = await worker.scheduler.identity(n_workers=-1)
+    return known["workers"][worker.address]["status"] == "running"
+
+
 async def _serve(protocol, folder, scheduler=None, pose=None):
     from distributed import Scheduler, Worker
 
@@ -83,6 +90,9 @@ async def _serve(protocol, folder, scheduler=None, pose=None):
     else:
         node = Scheduler(port=0, protocol=protocol, **LOOPBACK)
     async with node:
+        # The scheduler hears a moment later that a worker takes work.
+        while scheduler and not await _is_running(node):
+            await asyncio.sleep(0.02)
         print(node.address, flush=True)
         await node.finished()
 

@@ -53,7 +53,7 @@ def fill(db):
         trial("q", target=DSP, failure="wrong answer", session_id=second),
         trial("r", target=DSP, failure="wrong answer", session_id=second),
     )
-    db.record_choice(Choice("key-bert", CPU, {"length": [16, 128]}, [["layout", 1]], 0.02, 1))
+    db.record_choice(Choice("key-bert", CPU, {"length": [16, 128]}, {"layout": 1}, 0.02, 1))
     return db
 
 

@@ -1,0 +1,36 @@
+"""Connecting to a PostgreSQL server, and waiting for its write lock."""
+
+from __future__ import annotations
+
+import sqlalchemy as sa
+
+from tracetune.base.errors import DatabaseError
+
+_WRITER_LOCK = int.from_bytes(b"tracetun")
+# A writer that is suspended or cut off in a transaction must not stop a whole team.
+_IDLE_WRITER_SECONDS = 120
+# Without these, a connection that drops silently is noticed after hours. The URL may set others.
+_TIME_LIMITS = {
+    "connect_timeout": "10",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "30000",
+}
+
+
+def engine_for(url: sa.URL) -> sa.Engine:
+    driver = url.drivername.partition("+")[2] or "psycopg"
+    url = url.set(drivername=f"postgresql+{driver}").update_query_dict({**_TIME_LIMITS, **url.query})
+    try:
+        return sa.create_engine(url, pool_pre_ping=True)
+    except (ImportError, sa.exc.NoSuchModuleError) as error:
+        raise DatabaseError(f"PostgreSQL needs a driver: pip install 'psycopg[binary]' ({error})") from error
+    except (sa.exc.ArgumentError, ValueError):
+        raise DatabaseError("the database URL has a driver, host or port that is not valid") from None
+
+
+def take_write_lock(connection: sa.Connection, patience: float) -> None:
+    """Holds it until the transaction ends."""
+    limits = {"lock_timeout": patience, "idle_in_transaction_session_timeout": _IDLE_WRITER_SECONDS}
+    connection.execute(sa.select(*(sa.func.set_config(name, f"{n}s", True) for name, n in limits.items())))
+    connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_WRITER_LOCK)))
