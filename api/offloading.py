@@ -9,11 +9,11 @@ from typing import Any
 
 from tracetune.base.errors import UsageError
 from tracetune.ir.loop.kernel import Kernel
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.passes.offload import OFFLOADS, Offload
 from tracetune.ir.patterns.language import Pattern
 from tracetune.ir.patterns.library import as_composite
 from tracetune.ir.patterns.matching import Composite
-from tracetune.ir.script.namer import UniqueNames
 from tracetune.runtime.registry import register_function
 
 # A name is not used twice, or a model that was built earlier would call the later function.

@@ -16,7 +16,7 @@ from tracetune.ir import symbolic
 from tracetune.ir.graph import nodes
 from tracetune.ir.graph.relations import covers, dims_of
 from tracetune.ir.graph.types import FunctionType, ObjectType, ShapeType, TensorType, TupleType
-from tracetune.ir.script.namer import UniqueNames
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.symbolic import SymInt
 from tracetune.runtime import instructions as vm
 from tracetune.runtime.program import Function, KernelEntry, Program

@@ -18,7 +18,7 @@ from tracetune.frontends.writer import Tensor, Writer
 from tracetune.ir.graph.builder import Builder
 from tracetune.ir.graph.nodes import Module, Tuple, Var
 from tracetune.ir.graph.types import TensorType
-from tracetune.ir.loop.define import unique_name
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.symbolic import Dim, Symbol
 
 # What exporters write for a size that has no name. Two such sizes need not agree.
@@ -200,7 +200,7 @@ def _unsupported(
 
 
 def _parameters(inputs: Sequence[ValueInfoProto]) -> list[Var]:
-    taken = {dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim}
+    taken = UniqueNames(dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim)
     symbols: dict[str, Symbol] = {}
     params: dict[str, Var] = {}
     for value in inputs:
@@ -218,9 +218,7 @@ def _parameters(inputs: Sequence[ValueInfoProto]) -> list[Var]:
             if dim.HasField("dim_value") and dim.dim_value >= 0:
                 shape.append(dim.dim_value)
                 continue
-            name = (
-                unique_name(f"{value.name}_{axis}", taken) if dim.dim_param in _ANONYMOUS else dim.dim_param
-            )
+            name = taken.fresh(f"{value.name}_{axis}") if dim.dim_param in _ANONYMOUS else dim.dim_param
             shape.append(symbols.setdefault(name, Symbol(name)))
         try:
             params[value.name] = Var(value.name, TensorType(tuple(shape), dtype_of(tensor.elem_type)))

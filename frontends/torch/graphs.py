@@ -22,7 +22,7 @@ from tracetune.frontends.writer import Tensor, Writer
 from tracetune.ir.graph.builder import Builder
 from tracetune.ir.graph.nodes import Module, Tuple, Var
 from tracetune.ir.graph.types import TensorType
-from tracetune.ir.loop.define import unique_name
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.ops.sizes import equals
 from tracetune.ir.symbolic import Dim, Symbol
 
@@ -107,7 +107,7 @@ def _parameters(inputs: Mapping[int, tuple[Input, Any]], known: dict[sympy.Basic
             if (size := expression_of(example.shape[axis])).is_number:
                 raise ModelError(f"PyTorch has fixed the size {name} of {source.name} at {size}")
             known.setdefault(size, named.setdefault(name, Symbol(name)))
-    taken, params = set(named), {}
+    taken, params = UniqueNames(named), {}
     for position, (source, example) in inputs.items():
         if not isinstance(example, torch.Tensor):
             params[position] = Var(source.name, TensorType((), _number_type(example)))
@@ -115,7 +115,7 @@ def _parameters(inputs: Mapping[int, tuple[Input, Any]], known: dict[sympy.Basic
         shape: list[Dim] = []
         for axis, size in enumerate(map(expression_of, example.shape)):
             if not size.is_number and size not in known:
-                known[size] = Symbol(unique_name(f"{source.name}_{axis}", taken))
+                known[size] = Symbol(taken.fresh(f"{source.name}_{axis}"))
             shape.append(int(size) if size.is_number else known[size])
         params[position] = Var(source.name, TensorType(tuple(shape), dtype_of(example.dtype)))
     return params

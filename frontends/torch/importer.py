@@ -25,7 +25,7 @@ from tracetune.frontends.torch.guards import check_guards
 from tracetune.frontends.torch.small_sizes import Divergence, diverging_sizes
 from tracetune.frontends.torch.tensors import as_array
 from tracetune.ir.graph.nodes import Module
-from tracetune.ir.loop.define import unique_name
+from tracetune.ir.naming import UniqueNames
 
 
 def import_model(
@@ -107,12 +107,12 @@ def _import(program: ExportedProgram, names: AxisNames, diverging: Callable[[], 
 
 def _output_names(program: ExportedProgram) -> dict[int, str]:
     """After the keys and fields that hold the results. Results that are None or text are left out."""
-    specs, taken = program.graph_signature.output_specs, set[str]()
+    specs, taken = program.graph_signature.output_specs, UniqueNames()
     names = {}
     for position, (spec, path) in enumerate(zip(specs, _paths(program.call_spec.out_spec), strict=True)):
         if not (isinstance(spec.arg, ConstantArgument) and isinstance(spec.arg.value, str | None)):
             parts = path if path and isinstance(path[0], str) else ("output", *path)
-            names[position] = unique_name("_".join(map(str, parts)), taken)
+            names[position] = taken.fresh("_".join(map(str, parts)))
     if not names:
         raise ModelError("the model returns no tensor")
     return names

@@ -9,7 +9,6 @@ kernel = define(dense, [Buffer("a", (n, 64), DType.FLOAT32), Buffer("b", (64, 32
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ from tracetune.ir import symbolic
 from tracetune.ir.loop import expr, stmt
 from tracetune.ir.loop.expr import Buffer, Expr, Operand, Placeholder
 from tracetune.ir.loop.kernel import Kernel, LoopStage, Reducer, Requirement, Stage
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.symbolic import Axis, Dim, Symbol
 
 
@@ -28,7 +28,7 @@ from tracetune.ir.symbolic import Axis, Dim, Symbol
 class _Draft:
     stages: list[Stage | LoopStage] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
-    names: set[str] = field(default_factory=set)
+    names: UniqueNames = field(default_factory=UniqueNames)
 
 
 _draft: ContextVar[_Draft] = ContextVar("draft")
@@ -38,7 +38,7 @@ def define(
     definition: Callable[..., Buffer | Sequence[Buffer]], inputs: Sequence[Buffer], name: str | None = None
 ) -> Kernel:
     """The kernel that `definition(*inputs)` describes. Its symbols are those that it mentions."""
-    draft = _Draft(names={buffer.name for buffer in inputs})
+    draft = _Draft(names=UniqueNames(buffer.name for buffer in inputs))
     token = _draft.set(draft)
     try:
         returned = definition(*inputs)
@@ -155,14 +155,6 @@ def free_symbols(
     return tuple(symbol for symbol in dict.fromkeys(found) if symbol not in bound)
 
 
-def unique_name(name: str, taken: set[str]) -> str:
-    """`name`, numbered if it is in `taken`, and added to `taken`."""
-    candidates = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
-    chosen = next(candidate for candidate in candidates if candidate not in taken)
-    taken.add(chosen)
-    return chosen
-
-
 def _current() -> _Draft:
     if (draft := _draft.get(None)) is None:
         raise IRError("stages can be made only inside a definition that is passed to define()")
@@ -170,7 +162,7 @@ def _current() -> _Draft:
 
 
 def _unique(name: str) -> str:
-    return unique_name(name, _current().names)
+    return _current().names.fresh(name)
 
 
 def _axes(prefix: str, extents: Iterable[Dim]) -> tuple[Axis, ...]:

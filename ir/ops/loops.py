@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from tracetune.base.dtypes import DType
 from tracetune.ir.loop import stmt
-from tracetune.ir.loop.define import as_written, unique_name
+from tracetune.ir.loop.define import as_written
 from tracetune.ir.loop.expr import Buffer, Expr, Load, Operand, as_expr
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.symbolic import Axis, Dim
 
 
@@ -30,11 +31,11 @@ class Loops:
 
     def __init__(self) -> None:
         self._blocks = [_Block()]
-        self._names: set[str] = set()
+        self._names = UniqueNames()
 
     def array(self, name: str, shape: Iterable[Dim], dtype: DType = DType.INT64) -> Buffer:
         """Uninitialised storage that lives as long as the innermost open block."""
-        buffer = Buffer(unique_name(name, self._names), tuple(shape), dtype)
+        buffer = Buffer(self._names.fresh(name), tuple(shape), dtype)
         self._blocks[-1].locals.append(buffer)
         return buffer
 
@@ -53,7 +54,7 @@ class Loops:
 
     @contextmanager
     def each(self, extent: Dim, parallel: bool = False) -> Iterator[Axis]:
-        axis = Axis(unique_name("i", self._names), extent)
+        axis = Axis(self._names.fresh("i"), extent)
         kind = stmt.LoopKind.PARALLEL if parallel else stmt.LoopKind.SERIAL
         with self._nested(lambda body: stmt.For(axis, body, kind)):
             yield axis

@@ -18,14 +18,14 @@ from tracetune.ir.graph.nodes import (
 from tracetune.ir.graph.operands import all_bindings, free_variables, size_carriers, used_symbols
 from tracetune.ir.graph.traverse import Mutator
 from tracetune.ir.graph.types import FunctionType
-from tracetune.ir.loop.define import unique_name
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.passes.kinds import is_optimizable, module_pass
 
 
 @module_pass
 def lift_lambdas(module: Module) -> Module:
     """What a closure captured becomes further parameters: variables, then one shape for its symbols."""
-    names = set(module.functions)
+    names = UniqueNames(module.functions)
     functions: dict[str, Function] = {}
     pending = list(module.functions.items())
     for name, function in pending:
@@ -42,7 +42,7 @@ def lift_lambdas(module: Module) -> Module:
 class _Lifter(Mutator):
     """Lifts the outermost closures of one function. Theirs are lifted when their own turn comes."""
 
-    def __init__(self, owner: str, names: set[str]) -> None:
+    def __init__(self, owner: str, names: UniqueNames) -> None:
         super().__init__()
         self._owner = owner
         self._names = names
@@ -59,7 +59,7 @@ class _Lifter(Mutator):
         carriers = size_carriers(symbols)
         extra = [Var(x.name, x.type) for x in captured] + [Var("sizes", x.type) for x in carriers]
         params = (*function.params, *extra)
-        name = unique_name(f"{self._owner}_{var.name}", self._names)
+        name = self._names.fresh(f"{self._owner}_{var.name}")
         reference = GlobalRef(
             name, FunctionType(tuple(x.type for x in params), function.result_type, function.pure)
         )

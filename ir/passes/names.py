@@ -11,9 +11,9 @@ from tracetune.ir.graph import nodes
 from tracetune.ir.graph.nodes import Binding, Block, Body, Constant, Function, Module, Value, Var
 from tracetune.ir.graph.operands import operands
 from tracetune.ir.graph.traverse import Mutator
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.passes.kinds import module_pass
 from tracetune.ir.passes.layouts.inference import MATMULS, Layouts, infer_layouts
-from tracetune.ir.script.namer import UniqueNames
 from tracetune.ir.script.printer import show
 from tracetune.ir.script.weights import Script
 

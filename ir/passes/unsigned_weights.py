@@ -14,9 +14,10 @@ from tracetune.ir import symbolic
 from tracetune.ir.graph import infer
 from tracetune.ir.graph.nodes import Function, KernelCall, Module, Value, Var
 from tracetune.ir.loop import expr
-from tracetune.ir.loop.define import compute, define, unique_name
+from tracetune.ir.loop.define import compute, define
 from tracetune.ir.loop.expr import Buffer, Load
 from tracetune.ir.loop.kernel import Kernel, LoopStage, Stage
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.passes.kernels.access import contraction_factors, symbols_used, with_stages, without_casts
 from tracetune.ir.passes.kernels.calls import call_instead
 from tracetune.ir.passes.kernels.inlining import inline_stages
@@ -72,7 +73,7 @@ class _Unsigner(WeightMutator):
 
 def _with_unsigned_weights(kernel: Kernel, target: Target) -> tuple[Kernel, dict[Buffer, Buffer]]:
     """The new kernel, and the weight that each of its new inputs is made from."""
-    names = {buffer.name for buffer in kernel.buffers}
+    names = UniqueNames(buffer.name for buffer in kernel.buffers)
     sources: dict[Buffer, Buffer] = {}
     stages: list[Stage | LoopStage] = []
     for stage in kernel.stages:
@@ -81,7 +82,7 @@ def _with_unsigned_weights(kernel: Kernel, target: Target) -> tuple[Kernel, dict
         if isinstance(stage, Stage) and len(loads) == 2 and _gains(stage, loads[0], loads[1], target):
             data, weight = loads
             unsigned = replace(
-                weight.buffer, name=unique_name(f"{weight.buffer.name}_unsigned", names), dtype=DType.UINT8
+                weight.buffer, name=names.fresh(f"{weight.buffer.name}_unsigned"), dtype=DType.UINT8
             )
             sources[unsigned] = weight.buffer
             stages += _corrected(stage, data, Load(unsigned, weight.indices), names)
@@ -111,10 +112,10 @@ def _gains(stage: Stage, data: Load, weight: Load, target: Target) -> bool:
     return saved > terms / extents[-1] * math.ceil(extents[-1] / target.vector_bytes) * _SUM_STEP + _SUM_END
 
 
-def _corrected(stage: Stage, data: Load, weight: Load, names: set[str]) -> list[Stage]:
+def _corrected(stage: Stage, data: Load, weight: Load, names: UniqueNames) -> list[Stage]:
     def summing(name: str, axes: tuple[Axis, ...], value: expr.Expr) -> Stage:
         fresh = {axis: Axis(axis.name, axis.extent) for axis in axes + stage.reduce_axes}
-        output = Buffer(unique_name(name, names), tuple(axis.extent for axis in axes), DType.INT32)
+        output = Buffer(names.fresh(name), tuple(axis.extent for axis in axes), DType.INT32)
         own, reduced = (tuple(fresh[axis] for axis in part) for part in (axes, stage.reduce_axes))
         return Stage(
             output.name, (output,), own, expr.substitute([value], dict(fresh.items())), reduced, stage.reducer

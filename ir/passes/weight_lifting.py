@@ -10,7 +10,7 @@ from tracetune.ir.graph.builder import Builder
 from tracetune.ir.graph.nodes import Body, Function, Module, Tuple, Value, Var
 from tracetune.ir.graph.operands import size_carriers, used_symbols, used_variables
 from tracetune.ir.graph.traverse import Mutator
-from tracetune.ir.loop.define import unique_name
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.passes.kinds import is_optimizable, module_pass
 from tracetune.ir.passes.parameters import function_to_change
 from tracetune.ir.passes.weights import weight_parameters, weight_variables
@@ -55,7 +55,7 @@ def _split(function: Function) -> tuple[Function, Function]:
                 builder.bind(binding.var, binding.value)
     prepare = builder.function(Tuple(tuple(fields)), attrs={"entry": True})
 
-    prepared = Var(unique_name("prepared", {param.name for param in inputs}), prepare.result_type)
+    prepared = Var(UniqueNames(param.name for param in inputs).fresh("prepared"), prepare.result_type)
     opener, renamer = Builder(), Mutator()
     with opener.dataflow():
         renamer.replaced = {var: opener.item(prepared, n, var.name) for n, var in enumerate(passed)}

@@ -24,10 +24,10 @@ from tracetune.ir.graph.nodes import (
 from tracetune.ir.graph.operands import free_variables, used_symbols, walk
 from tracetune.ir.graph.traverse import Mutator
 from tracetune.ir.graph.types import FunctionType
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.passes.kinds import Pass, is_optimizable, module_pass
 from tracetune.ir.patterns.library import COMPOSITES, as_composite
 from tracetune.ir.patterns.matching import Composite, Match, find_matches, replace_matches
-from tracetune.ir.script.namer import UniqueNames
 
 
 def partition(composites: Iterable[str | Composite] = tuple(COMPOSITES)) -> Pass:

@@ -17,9 +17,9 @@ from tracetune.ir.loop import expr, stmt
 from tracetune.ir.loop.define import live_stages, standard_reducer
 from tracetune.ir.loop.expr import Apply, Buffer, Const, Expr, Index, Load
 from tracetune.ir.loop.kernel import LoopStage, Stage
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.script import bounds
 from tracetune.ir.script.covering import Covering, covering, simplified
-from tracetune.ir.script.namer import UniqueNames
 from tracetune.ir.symbolic import Axis, Dim, Symbol
 
 _REDUCTIONS = {"add": "sum", "sub": "sum", "mul": "product", "min": "min", "max": "max"}

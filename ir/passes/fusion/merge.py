@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from tracetune.ir.graph.nodes import Binding, Block, Constant, Function, KernelCall, Module, Value, Var
 from tracetune.ir.graph.operator import exact_key
 from tracetune.ir.loop import expr
-from tracetune.ir.loop.define import unique_name
 from tracetune.ir.loop.expr import Buffer, Const, Expr, Load
 from tracetune.ir.loop.kernel import Kernel, LoopStage, Requirement, Stage
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.passes.fusion.group import find_groups
 from tracetune.ir.passes.kernels.division import multiply_by_constants, multiply_by_rows
 from tracetune.ir.passes.kernels.inlining import inline_stages
@@ -75,7 +75,7 @@ def _merge(parts: list[_Part], numbers: dict[int, float]) -> tuple[Kernel, list[
 
 def _concatenate(parts: list[_Part]) -> tuple[Kernel, dict[Buffer, int]]:
     """All the stages one after another, and the argument that each input is."""
-    names: set[str] = set()
+    names = UniqueNames()
     inputs: dict[tuple[int, tuple[Dim, ...]], Buffer] = {}
     results: list[tuple[Buffer, ...]] = []
     stages: list[Stage | LoopStage] = []
@@ -90,13 +90,11 @@ def _concatenate(parts: list[_Part]) -> tuple[Kernel, dict[Buffer, int]]:
         for buffer, source in zip(kernel.inputs, part.sources, strict=True):
             shape = tuple(substitute(dim, sizes) for dim in buffer.shape)
             if source >= 0 and (source, shape) not in inputs:
-                inputs[source, shape] = replace(
-                    buffer, name=unique_name(f"x{len(inputs)}", names), shape=shape
-                )
+                inputs[source, shape] = replace(buffer, name=names.fresh(f"x{len(inputs)}"), shape=shape)
             buffers[buffer] = inputs[source, shape] if source >= 0 else results[~source][0]
         for stage in kernel.stages:
             for output in stage.outputs:
-                name = unique_name(kernel.name if output.name == "compute" else output.name, names)
+                name = names.fresh(kernel.name if output.name == "compute" else output.name)
                 buffers[output] = Buffer(
                     name, tuple(substitute(d, sizes) for d in output.shape), output.dtype
                 )

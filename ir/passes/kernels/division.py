@@ -10,9 +10,9 @@ import numpy as np
 from tracetune.base.dtypes import DType
 from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
-from tracetune.ir.loop.define import unique_name
 from tracetune.ir.loop.expr import COMPARISONS, Apply, Buffer, Const, Expr, Load
 from tracetune.ir.loop.kernel import Kernel, LoopStage, Stage
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.passes.kernels.access import reduces_by, with_stages
 from tracetune.ir.passes.kernels.simplify import simplify
 from tracetune.ir.symbolic import Dim, Symbol
@@ -60,7 +60,7 @@ def multiply_by_rows(kernel: Kernel) -> Kernel:
     only for divisors that are neither. With 0, infinity and NaN both forms agree.
     """
     writers = {stage.outputs[0]: stage for stage in kernel.stages if isinstance(stage, Stage)}
-    names = {buffer.name for buffer in kernel.buffers}
+    names = UniqueNames(buffer.name for buffer in kernel.buffers)
     stepped = _feeding_steps(kernel)
     reciprocals: dict[Buffer, Buffer] = {}
     stages: list[Stage | LoopStage] = []
@@ -68,7 +68,7 @@ def multiply_by_rows(kernel: Kernel) -> Kernel:
     def reciprocal_of(divisor: Buffer) -> Buffer:
         if divisor not in reciprocals:
             axes = writers[divisor].substitute({}, {}).axes
-            reciprocals[divisor] = output = replace(divisor, name=unique_name("reciprocal", names))
+            reciprocals[divisor] = output = replace(divisor, name=names.fresh("reciprocal"))
             stages.append(Stage(output.name, (output,), axes, (1.0 / divisor[axes],)))
         return reciprocals[divisor]
 

@@ -9,9 +9,10 @@ from tracetune.base.dtypes import DType
 from tracetune.base.target import Target
 from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
-from tracetune.ir.loop.define import compute, define, unique_name
+from tracetune.ir.loop.define import compute, define
 from tracetune.ir.loop.expr import Buffer, Expr, Load
 from tracetune.ir.loop.kernel import Kernel, LoopStage, Stage
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.passes.kernels.access import contraction_factors, symbols_used, with_stages, without_casts
 from tracetune.ir.passes.kernels.inlining import inline_stages
 from tracetune.ir.symbolic import Axis, Dim
@@ -79,7 +80,7 @@ class Packing:
 def pack_kernel(kernel: Kernel, target: Target) -> tuple[Kernel, dict[Buffer, Packing]]:
     """The kernel reading packed weights, and how each of its new inputs is made."""
     packings: dict[Buffer, Packing] = {}
-    names = {buffer.name for buffer in kernel.buffers}
+    names = UniqueNames(buffer.name for buffer in kernel.buffers)
     stages: list[Stage | LoopStage] = []
     for stage in kernel.stages:
         left, right = contraction_factors(stage) or (None, None)
@@ -89,7 +90,7 @@ def pack_kernel(kernel: Kernel, target: Target) -> tuple[Kernel, dict[Buffer, Pa
         for factor, other in ((right, left), (left, right)):
             weight = without_casts(factor)
             if isinstance(weight, Load) and (packing := _plan(stage, weight, without_casts(other), target)):
-                name = unique_name(f"{weight.buffer.name}_packed", names)
+                name = names.fresh(f"{weight.buffer.name}_packed")
                 packed = Buffer(name, packing.shape, weight.dtype, constant=True)
                 packings[packed] = packing
                 stages += _read_packed(stage, weight, without_casts(other), packed, packing, names)
@@ -138,7 +139,7 @@ def _zero_past(value: Expr, index: Dim, end: Dim) -> Expr:
 
 
 def _read_packed(
-    stage: Stage, weight: Load, other: Expr, packed: Buffer, packing: Packing, names: set[str]
+    stage: Stage, weight: Load, other: Expr, packed: Buffer, packing: Packing, names: UniqueNames
 ) -> list[Stage]:
     """The contraction on the packed weight, after a stage that pads its other operand if need be."""
     axes = [index for index in weight.indices if isinstance(index, Axis)]
@@ -151,7 +152,7 @@ def _read_packed(
         rounded[k] = Axis(k.name, symbolic.ceil_div(k.extent, packing.group) * packing.group)
         place = other.indices.index(k)
         shape = tuple(rounded[k].extent if n == place else dim for n, dim in enumerate(other.buffer.shape))
-        padded = Buffer(unique_name("padded", names), shape, other.dtype)
+        padded = Buffer(names.fresh("padded"), shape, other.dtype)
         own = tuple(Axis(f"i{n}", extent) for n, extent in enumerate(shape))
         padding = [Stage(padded.name, (padded,), own, (_zero_past(other.buffer[own], own[place], k.extent),))]
         loads[other] = Load(padded, other.indices)

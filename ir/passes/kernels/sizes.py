@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
-from tracetune.ir.loop.define import free_symbols, unique_name
+from tracetune.ir.loop.define import free_symbols
 from tracetune.ir.loop.kernel import Kernel, Stage
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.symbolic import Axis, Compound, Dim, Monomial, Symbol, SymInt
 
 
@@ -19,17 +20,17 @@ def with_own_symbols(kernel: Kernel) -> tuple[Kernel, tuple[Dim, ...]]:
     Any values of the new symbols that meet the requirements make a valid kernel.
     """
     meanings: dict[Symbol, Dim] = {symbol: symbol for symbol in kernel.symbols}
-    names = {symbol.name for symbol in kernel.symbols}
+    names = UniqueNames(symbol.name for symbol in kernel.symbols)
     factors = [[symbol] for symbol in kernel.symbols]
     if kernel.symbols and all(isinstance(stage, Stage) for stage in kernel.stages):
-        whole = {dim: Symbol(unique_name("m", names)) for dim in _independent_extents(kernel)}
+        whole = {dim: Symbol(names.fresh("m")) for dim in _independent_extents(kernel)}
         meanings |= {symbol: dim for dim, symbol in whole.items()}
         kernel = _with_extents(kernel, whole) if whole else kernel
         factors = _inseparable(kernel)
     values: dict[Symbol, Dim] = {}
     sizes: dict[Symbol, Dim] = {}
     for first, *others in factors:
-        fresh = Symbol(unique_name("m", names) if others else first.name, signed=first.low < 0)
+        fresh = Symbol(names.fresh("m") if others else first.name, signed=first.low < 0)
         values |= {first: fresh, **dict.fromkeys(others, 1)}
         sizes[fresh] = symbolic.product(meanings[symbol] for symbol in (first, *others))
     return kernel.substitute(values, sizes), tuple(sizes.values())

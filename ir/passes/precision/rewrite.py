@@ -14,7 +14,7 @@ from tracetune.ir.graph.builder import Builder
 from tracetune.ir.graph.nodes import Constant, Module, OpCall, Value, Var
 from tracetune.ir.graph.traverse import Mutator
 from tracetune.ir.graph.types import TensorType
-from tracetune.ir.loop.define import unique_name
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.ops import elementwise
 from tracetune.ir.ops.indexing import gather
 from tracetune.ir.passes.kinds import module_pass
@@ -61,7 +61,7 @@ def with_switches(module: Module, precisions: Sequence[str]) -> Module:
     `main` stay in float32.
     """
     layers, main = find_layers(module), module.main
-    name = unique_name("precisions", {param.name for param in main.params})
+    name = UniqueNames(param.name for param in main.params).fresh("precisions")
     switches = Var(name, TensorType((len(layers),), DType.INT64))
 
     def switched(position: int) -> Form:

@@ -15,8 +15,8 @@ from tracetune.ir.loop import expr, stmt
 from tracetune.ir.loop.define import standard_reducer
 from tracetune.ir.loop.expr import Buffer, Const, Expr, Placeholder
 from tracetune.ir.loop.kernel import Kernel, LoopStage, Reducer, Requirement, Stage
+from tracetune.ir.naming import UniqueNames
 from tracetune.ir.script.bounds import with_bounds_checks
-from tracetune.ir.script.namer import UniqueNames
 from tracetune.ir.script.reading import source
 from tracetune.ir.script.reading.expressions import COMPARISONS, Retype
 from tracetune.ir.script.reading.scope import Scope, is_size, symbol_kind
