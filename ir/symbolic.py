@@ -18,6 +18,7 @@ Terms: TypeAlias = "dict[Monomial, int]"
 
 _serials = itertools.count()
 _PROOF_DEPTH = 12
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 
 
 class SymInt:
@@ -129,17 +130,21 @@ class Sum(SymInt):
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         symbols: set[Symbol] = set()
-        self.low = self.high = 0
+        lowest: float = 0
+        highest: float = 0
         for monomial, coefficient in terms.items():
             low: float = coefficient
             high: float = coefficient
             for atom in monomial:
                 symbols |= atom.symbols
-                corners = [a * b if a and b else 0 for a in (low, high) for b in (atom.low, atom.high)]
-                low, high = min(corners), max(corners)
-            self.low += low
-            self.high += high
-        self.symbols = frozenset(symbols)
+                if low > 0 and atom.low >= 0:  # as in nearly every index
+                    low, high = atom.low and low * atom.low, atom.high and high * atom.high
+                else:
+                    corners = [a * b if a and b else 0 for a in (low, high) for b in (atom.low, atom.high)]
+                    low, high = min(corners), max(corners)
+            lowest += low
+            highest += high
+        self.symbols, self.low, self.high = frozenset(symbols), lowest, highest
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sum) and self.terms == other.terms
@@ -170,7 +175,7 @@ def from_terms(terms: Terms) -> Dim:
 
 
 def symbols_of(*dims: Dim) -> frozenset[Symbol]:
-    return frozenset[Symbol]().union(*(dim.symbols for dim in dims if isinstance(dim, SymInt)))
+    return _NO_SYMBOLS.union(*[dim.symbols for dim in dims if isinstance(dim, SymInt)])
 
 
 def in_order(symbols: Iterable[Symbol]) -> list[Symbol]:
@@ -214,7 +219,7 @@ def apply_compound(op: str, operands: tuple[Dim, ...]) -> Dim:
 
 
 def substitute(x: Dim, values: Mapping[Symbol, Dim]) -> Dim:
-    if not isinstance(x, SymInt) or not any(symbol in values for symbol in x.symbols):
+    if not isinstance(x, SymInt) or values.keys().isdisjoint(x.symbols):
         return x
     if isinstance(x, Symbol):
         return values[x]
@@ -222,8 +227,11 @@ def substitute(x: Dim, values: Mapping[Symbol, Dim]) -> Dim:
         return apply_compound(x.op, tuple(substitute(operand, values) for operand in x.operands))
     terms: Terms = {}
     for monomial, coefficient in x.terms.items():
-        factors = [substitute(atom, values) for atom in monomial]
-        _accumulate(terms, terms_of(factors[0] if len(factors) == 1 else product(factors)), coefficient)
+        if len(monomial) == 1:
+            term = substitute(monomial[0], values)
+        else:
+            term = product([substitute(atom, values) for atom in monomial])
+        _accumulate(terms, terms_of(term), coefficient)
     return from_terms(terms)
 
 
@@ -251,10 +259,14 @@ def linear(x: Dim, atom: Atom) -> tuple[Dim, Dim] | None:
 
 def flat_index(indices: Iterable[Dim], shape: Iterable[Dim]) -> Dim:
     """The row-major position of `indices`, with `x // n * n + x % n` put together again."""
-    flat: Dim = 0
+    terms: Terms = {}
     for index, extent in zip(indices, shape, strict=True):
-        flat = flat * extent + index
-    return _recombine(flat)
+        if isinstance(extent, SymInt) or extent == 0:
+            terms = dict(terms_of(from_terms(terms) * extent))
+        else:
+            terms = {monomial: coefficient * extent for monomial, coefficient in terms.items()}
+        _accumulate(terms, terms_of(index), 1)
+    return _recombine(from_terms(terms))
 
 
 def unflatten(flat: Dim, shape: Iterable[Dim]) -> tuple[Dim, ...]:

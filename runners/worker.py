@@ -7,6 +7,7 @@ inherit the locks of the user's threads.
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -25,6 +26,7 @@ from tracetune.runners.faults import Cause, Failed, OutOfTime, WorkerError
 T = TypeVar("T")
 
 _START_SECONDS = 60
+_ALLOCATIONS_PER_COLLECTION = 50_000
 # Threads of a BLAS spin after each product of the reference, just when a candidate is timed.
 _ONE_THREAD = dict.fromkeys(["OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"], "1")
 
@@ -140,7 +142,10 @@ def _serve(connection: Connection, module: str, memory_limit: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (memory_limit, hard))
     with contextlib.suppress(OSError):  # If memory runs out, we are the ones to go.
         Path("/proc/self/oom_score_adj").write_text("1000")
+    # Most of what a worker allocates is freed by its counts, so looking for cycles seldom pays.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     __import__(module)
+    gc.freeze()
     connection.send("ready")
     while True:
         function, args = connection.recv()
