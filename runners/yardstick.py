@@ -13,6 +13,8 @@ _LONGEST_SECONDS = 2e-3
 _SAMPLES = 3
 # A reading this far above the usual is taken again: a thread that has just woken may not have its core yet.
 _DISTURBED, _ATTEMPTS = 1.15, 4
+# Beyond this the yardstick has more likely lost a core, which the candidate need not have.
+_MOST_SLOWDOWN = 1.3
 # A candidate that is this much faster becomes the yardstick.
 _OUTDATED = 1.5
 
@@ -35,11 +37,13 @@ class Yardstick:
             cost = self._stopwatch.first_look(function, self._context, best)
             return self.in_turns([library])[0] if cost < _LONGEST_SECONDS else cost
         before = self._read(self._library)
-        seconds = self._stopwatch.first_look(function, self._context, best and best * before / self._usual)
+        seconds = self._stopwatch.first_look(function, self._context, best and best * self._slowdown(before))
         # A spell that ended in between would flatter the candidate, which matters if it might win.
-        might_win = best is None or seconds / before * self._usual < best
+        might_win = best is None or seconds / self._slowdown(before) < best
         pace = min(before, self._read(self._library)) if might_win else before
-        return self._consider(library, seconds / pace * self._usual)
+        cost = seconds / self._slowdown(pace)
+        self._consider(library, seconds)
+        return cost
 
     def in_turns(self, libraries: Sequence[Library]) -> list[float]:
         field = [*libraries, *filter(None, [self._library])]
@@ -48,11 +52,14 @@ class Yardstick:
             self._consider(libraries[0], costs[0])
             return costs
         self._readings.append(pace := costs.pop())
-        return [cost / pace * self._usual for cost in costs]
+        return [cost / self._slowdown(pace) for cost in costs]
 
     @property
     def _usual(self) -> float:
         return lower_quartile(self._readings)
+
+    def _slowdown(self, pace: float) -> float:
+        return min(pace / self._usual, _MOST_SLOWDOWN)
 
     def _read(self, library: Library) -> float:
         for _ in range(_ATTEMPTS):
@@ -62,7 +69,7 @@ class Yardstick:
         self._readings.append(seconds)
         return seconds
 
-    def _consider(self, library: Library, cost: float) -> float:
-        if cost < (self._usual / _OUTDATED if self._library else _LONGEST_SECONDS):
-            self._library, self._readings = library, [cost]
-        return cost
+    def _consider(self, library: Library, seconds: float) -> None:
+        """By the clock's own reading, so that corrections cannot pile up."""
+        if seconds < (self._usual / _OUTDATED if self._library else _LONGEST_SECONDS):
+            self._library, self._readings = library, [seconds]

@@ -40,7 +40,7 @@ def yardstick(machine):
 
 
 def test_a_slow_spell_changes_no_cost(machine, yardstick):
-    machine.slowdown = 1.5
+    machine.slowdown = 1.25
     assert yardstick.first_look(Code(9e-5), 1e-4) == pytest.approx(9e-5)
     assert yardstick.in_turns([Code(9e-5), Code(2e-4)]) == pytest.approx([9e-5, 2e-4])
 
@@ -50,7 +50,14 @@ def test_a_disturbed_yardstick_flatters_nobody(machine, yardstick):
     assert yardstick.first_look(Code(3e-4), 1e-4) == pytest.approx(3e-4)
 
 
-def test_a_much_faster_candidate_takes_over_on_the_same_scale(machine, yardstick):
-    machine.slowdown = 1.3
+def test_a_yardstick_that_lost_a_core_makes_no_impossible_cost(machine, yardstick):
+    for _ in range(10):
+        machine.hiccups = 4
+        assert yardstick.first_look(Code(1e-4), 5e-5) > 0.75e-4
+        machine.hiccups = 0
+        assert yardstick.first_look(Code(1e-4), 5e-5) == pytest.approx(1e-4)
+
+
+def test_a_much_faster_candidate_becomes_the_yardstick(machine, yardstick):
     assert yardstick.first_look(Code(1e-5), 1e-4) == pytest.approx(1e-5)
-    assert yardstick.first_look(Code(2e-5), 1e-5) == pytest.approx(2e-5)
+    assert yardstick._library == Code(1e-5)
