@@ -151,10 +151,7 @@ class Trace:
 
     @property
     def decisions(self) -> dict[str, Any]:
-        """What each sampling instruction chose, by its name."""
-        return {
-            args[0]: args[-1] for name, args, _ in self.instructions if name.startswith("sample_") and args
-        }
+        return decisions_in(self.instructions)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -205,6 +202,11 @@ class Trace:
             names += made
             assigned = ", ".join(made) if results != 1 else f"({made[0]},)"
             yield f"{assigned} = {call}" if made else call
+
+
+def decisions_in(calls: Sequence[tuple[str, tuple[Any, ...], Any]]) -> dict[str, Any]:
+    """What each sampling instruction chose, by its name."""
+    return {args[0]: args[-1] for name, args, _ in calls if name.startswith("sample_") and args}
 
 
 def _handles_in(result: Any) -> list[Loop | Block]:

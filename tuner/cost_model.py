@@ -20,9 +20,11 @@ _FEWEST_ROWS = 6
 # The shared trees are fitted again when the rows have grown by this factor.
 _REFIT_GROWTH = 1.5
 _TREES = 24
-# What carries over to other workloads is coarse; finer trees learn the noise of the ones they saw.
-_SHARED_TREES = {"max_depth": 4, "eta": 0.1, "min_child_weight": 10}
+_SHARED_TREES = {"max_depth": 6, "eta": 0.2, "min_child_weight": 2}
 _OWN_TREES = {"max_depth": 5, "eta": 0.15, "min_child_weight": 0.5}
+# The estimate has the direction right more often than the size. Taken at its word, it hides the
+# schedules that it misjudges, and the trees never get to see one.
+_TRUST = 0.4
 
 
 class CostModel(Protocol):
@@ -39,7 +41,7 @@ class CostModel(Protocol):
 
 
 class AnalyticModel:
-    """The estimate alone."""
+    """The estimate alone, to show what learning adds."""
 
     def learn(self, workload: Hashable, features: Array, costs: Array) -> None:
         pass
@@ -129,9 +131,9 @@ class BoostedModel:
 
 
 def _log_estimate(features: Array) -> Array:
-    return np.log(np.maximum(features[:, -1], 1e-12))
+    return _TRUST * np.log(np.maximum(features[:, -1], 1e-12))
 
 
 def _weights(costs: Array) -> Array:
     """The order among fast candidates matters; of a slow one it is enough to know that it is slow."""
-    return np.maximum(costs.min() / costs, 0.1)
+    return np.maximum((costs.min() / costs) ** 3, 0.03)

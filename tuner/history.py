@@ -11,14 +11,15 @@ import numpy as np
 from tracetune.base.errors import ScheduleError
 from tracetune.codegen.kernel.generate import GENERATOR_VERSION
 from tracetune.database.database import Database
-from tracetune.database.records import Record, TargetRecord, Trial
+from tracetune.database.records import Record, TargetRecord, Trial, Workload
 from tracetune.runners.faults import Cause
 from tracetune.schedules.trace import Trace
 from tracetune.tuner.candidates import Candidate
 from tracetune.tuner.cost_model import MOST_SHARED_ROWS, CostModel
 from tracetune.tuner.search import Search
 
-_MOST_RECALLED = 400
+_MOST_RECALLED, _MOST_HEARD = 400, 60
+_NEIGHBOURS = 4
 _MOST_RETRIES = 4
 
 
@@ -40,16 +41,30 @@ def resume(search: Search, trials: Sequence[Trial], width: int) -> int:
     search.tried |= attempts.keys() - {trial.fingerprint for trial in retries}
     start_from(search, retries[-_MOST_RETRIES:], "retry")
     looks = [t for t in current if t.cost and t.features is not None and len(t.features) == width]
-    looks.sort(key=lambda trial: trial.cost or 0)
-    half = _MOST_RECALLED // 2
-    for trial in looks[:half] + looks[half :: len(looks) // half + 1]:
+    for trial in _some_of(looks, _MOST_RECALLED):
         with contextlib.suppress(ScheduleError):
             trace = Trace.from_json(trial.trace)
             point = search.pool.point_of(trace.decisions)
-            search.observe(
+            search.recall(
                 Candidate(trace, np.array(trial.features, np.float32), trial.origin, point), trial.cost
             )
     return len(attempts)
+
+
+def start_near(search: Search, database: Database, workload: Workload, target: TargetRecord) -> None:
+    """From the best traces of the nearest workloads, and from all that the very nearest has tried."""
+    neighbours = database.neighbours(workload, target, _NEIGHBOURS)
+    start_from(search, neighbours, "neighbour")
+    trials = database.trials(neighbours[0].workload, neighbours[0].target) if neighbours else []
+    for trial in _some_of([trial for trial in trials if trial.cost and not trial.verdict], _MOST_HEARD):
+        with contextlib.suppress(ScheduleError):
+            search.hear_of(Trace.from_json(trial.trace).decisions, trial.cost or 0)
+
+
+def _some_of(trials: Sequence[Trial], count: int) -> list[Trial]:
+    """The fastest, and as many again from all over the rest."""
+    ranked, half = sorted(trials, key=lambda trial: trial.cost or 0), count // 2
+    return ranked[:half] + ranked[half :: len(ranked) // half + 1]
 
 
 def start_from(search: Search, earlier: Iterable[Record | Trial], origin: str) -> None:

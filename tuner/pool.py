@@ -12,6 +12,7 @@ from tracetune.base.errors import ScheduleError
 from tracetune.ir.loop.arithmetic import Array
 from tracetune.schedules.schedule import Schedule
 from tracetune.schedules.search.space import Point, Space
+from tracetune.schedules.trace import decisions_in
 from tracetune.tuner.candidates import Candidate, feature_row
 
 _Key: TypeAlias = frozenset[tuple[str, int]]
@@ -50,9 +51,7 @@ class Pool:
             schedule = self._space.schedule(point)
         except ScheduleError:
             return None
-        point = self.point_of(
-            {args[0]: args[-1] for name, args, _ in schedule.calls if name.startswith("sample_")}
-        )
+        point = self.point_of(decisions_in(schedule.calls))
         if (actual := frozenset(point.items())) == asked or actual not in self._known:
             new = self._known[actual] = Entry(point, feature_row(schedule, self._space.threads), origin)
             self._waiting[new] = [actual]

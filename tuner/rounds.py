@@ -97,8 +97,10 @@ class TaskTuner:
 
     def run_round(self, count: int, deadline: float) -> None:
         try:
-            first = [] if self.is_started else self._start(deadline)
-            self._measure(first + self._propose(count - len(first)), deadline)
+            if not self.is_started:
+                count -= self._start(count, deadline)
+            if count:
+                self._measure(self._propose(count), POINTS_PER_TRIAL * count, deadline)
         except Unmeasurable as error:
             self.note = str(error)
             return
@@ -127,13 +129,13 @@ class TaskTuner:
         found = {entrant.fingerprint: result for entrant, result in results}
         return found.get(candidate.fingerprint, Measurement(None, Cause.CRASH, "it could not be timed"))
 
-    def _start(self, deadline: float) -> list[Proposal]:
-        """Takes up earlier work. Returns the default, unless that has been measured."""
+    def _start(self, count: int, deadline: float) -> int:
+        """Takes up earlier work, or else measures the default. Returns the trials that this took."""
         database, target, default = self._recorder.database, self._recorder.target, self.standings.default
         self.is_started = True
         trials = database.trials(self.task.workload, target)
         self.earlier_trials = history.resume(self._search, trials, len(default.features))
-        history.start_from(self._search, database.neighbours(self.task.workload, target), "neighbour")
+        history.start_near(self._search, database, self.task.workload, target)
         # Users' rules get a trial each, whatever the estimate thinks of them.
         for rule in self._search.space.knobs.get("rule", ())[1:]:
             self._search.start_from({"rule": rule}, "rule")
@@ -143,8 +145,12 @@ class TaskTuner:
             self.confirm(deadline, holders)
         is_new = not holders and default.fingerprint not in self._search.tried
         self._search.tried.add(default.fingerprint)
-        self._search.widen(FIRST_POINTS)
-        return [Proposal(default, default.estimate)] if is_new else []
+        if not is_new:
+            self._search.widen(FIRST_POINTS)
+            return 0
+        # On its own, so that the first points are looked at while the reference is worked out.
+        self._measure([Proposal(default, default.estimate)], FIRST_POINTS if count > 1 else 0, deadline)
+        return 1
 
     def _holders(self) -> list[Candidate]:
         """Their costs are from another day, so they are timed again before anything is compared."""
@@ -156,23 +162,24 @@ class TaskTuner:
         return holders
 
     def _propose(self, count: int) -> list[Proposal]:
-        proposals = self._search.propose(count) if count else []
+        proposals = self._search.propose(count)
         if len(proposals) < count:
             self._search.widen(FIRST_POINTS)
             proposals += self._search.propose(count - len(proposals))
         return proposals
 
-    def _measure(self, proposals: Sequence[Proposal], deadline: float) -> None:
+    def _measure(self, proposals: Sequence[Proposal], points: int, deadline: float) -> None:
+        """Looks at so many new `points` while the candidates compile."""
         if not proposals:
             self.note = "no untried schedule is left"
             return
         start = time.monotonic()
         traces = [proposal.candidate.trace for proposal in proposals]
         pending = self._recorder.runner.measure(self._job, traces, self.standings.best_cost, deadline)
-        self._search.widen(POINTS_PER_TRIAL * len(proposals))
+        self._search.widen(points)
         results = list(zip(proposals, pending, strict=False))
         self.standings.enter(results)
-        if results and self.trials:  # The first round also pays for the reference.
+        if results and self.trials:  # The first trial also pays for the reference.
             self.seconds_per_trial += ((time.monotonic() - start) / len(results) - self.seconds_per_trial) / 2
         for proposal, result in results:
             self._search.observe(proposal.candidate, result.cost)

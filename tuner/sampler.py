@@ -1,80 +1,80 @@
-"""Optuna's view of a space: it suggests points where the measured ones were good."""
+"""Optuna's view of a space: for each knob, it suggests options that did well or have not been tried."""
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from tracetune.schedules.search.space import Point
 
-if TYPE_CHECKING:
-    import optuna
-
 # Asking takes longer the more trials a study holds.
-_MOST_TRIALS = 120
-_FEWEST_TRIALS = 8
+_MOST_TRIALS = 48
+_FEWEST_TRIALS, _FILLED_UP_TO = 6, 24
+# TPE suggests the most promising of so many. With its usual 24, the suggestions of a round are alike.
+_DRAWS = 6
+
+
+class _Told(NamedTuple):
+    point: Point
+    cost: float
 
 
 class OptunaSampler:
-    """The study lives in memory and holds measured points only. The database is what lasts."""
+    """Each round's study is made anew from measured points. The database is what lasts.
+
+    While the task has few trials of its own, those of a similar one make up the number.
+    """
 
     def __init__(self, seed: int) -> None:
-        self._counts: dict[str, int] = {}
         self._seed = seed
-        self._told: list[tuple[Point, float]] = []
-        self._study: optuna.Study | None = None
-        self._in_study = self._passed_on = 0
+        self._own: list[_Told] = []
+        self._similar: list[_Told] = []
 
     def tell(self, point: Point, cost: float) -> None:
-        self._told.append((point, cost))
+        self._own.append(_Told(point, cost))
+
+    def tell_of_similar(self, point: Point, cost: float) -> None:
+        self._similar.append(_Told(point, cost))
 
     def ask(self, knobs: Mapping[str, tuple[Any, ...]], default: Point, count: int) -> list[Point]:
         """None while too little is known. `default` stands in for knobs that a trace did not ask about."""
+        told = _digest(self._own, _MOST_TRIALS)
+        told += _digest(self._similar, max(_FILLED_UP_TO - len(told), 0))
         counts = {name: len(options) for name, options in knobs.items() if len(options) > 1}
-        if len(self._told) < _FEWEST_TRIALS or not counts or not count:
+        if len(told) < _FEWEST_TRIALS or not counts or not count:
             return []
         import optuna
 
-        if counts != self._counts:  # A knob shows only once a schedule has led to it.
-            self._counts, self._study = counts, None
         ranges: dict[str, optuna.distributions.BaseDistribution] = {
-            name: optuna.distributions.IntDistribution(0, options - 1)
-            for name, options in self._counts.items()
+            name: optuna.distributions.CategoricalDistribution(range(options))  # type: ignore[arg-type]
+            for name, options in counts.items()
         }
+        self._seed = (self._seed + 1) % 2**32
         with _quietly():
-            study = self._current_study(ranges, default)
-            trials = [study.ask(ranges) for _ in range(count)]
-            for trial in trials:
-                study.tell(trial, state=optuna.trial.TrialState.FAIL)
-            return [trial.params for trial in trials]
-
-    def _current_study(
-        self, ranges: dict[str, optuna.distributions.BaseDistribution], default: Point
-    ) -> optuna.Study:
-        import optuna
-
-        news: Sequence[tuple[Point, float]] = self._told[self._passed_on :]
-        if self._study is None or self._in_study + len(news) > _MOST_TRIALS:
+            # Knob by knob, so that a suggestion joins what made different trials fast.
             sampler = optuna.samplers.TPESampler(
                 n_startup_trials=0,
-                multivariate=True,
+                n_ei_candidates=_DRAWS,
+                multivariate=False,
                 constant_liar=False,
-                seed=(self._seed + len(self._told)) % 2**32,
+                seed=self._seed,
             )
-            self._study, self._in_study = optuna.create_study(sampler=sampler), 0
-            ranked = sorted(self._told, key=lambda told: told[1])
-            # The best ones, and an even sample of the rest.
-            best = _MOST_TRIALS // 6
-            news = ranked[:best] + ranked[best :: max(1, math.ceil(len(ranked) / (2 * best)))]
-        for point, cost in news:
-            params = {name: point.get(name, default.get(name, 0)) for name in ranges}
-            self._study.add_trial(optuna.trial.create_trial(params=params, distributions=ranges, value=cost))
-        self._in_study += len(news)
-        self._passed_on = len(self._told)
-        return self._study
+            study = optuna.create_study(sampler=sampler)
+            for point, cost in told:
+                params = {name: point.get(name, default.get(name, 0)) for name in ranges}
+                study.add_trial(optuna.trial.create_trial(params=params, distributions=ranges, value=cost))
+            return [study.ask(ranges).params for _ in range(count)]
+
+
+def _digest(told: Sequence[_Told], count: int) -> list[_Told]:
+    """The best ones and an even sample of the rest, with costs relative to the lowest."""
+    ranked = sorted(told, key=lambda trial: trial.cost)
+    best, rest = ranked[: count // 4], ranked[count // 4 :]
+    wanted = min(count - len(best), len(rest))
+    kept = best + [rest[n * len(rest) // wanted] for n in range(wanted)]
+    return [_Told(point, cost / ranked[0].cost) for point, cost in kept]
 
 
 @contextmanager

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import random
-from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +15,17 @@ import numpy as np
 from tracetune.schedules.search.space import Point, Space
 from tracetune.tuner.candidates import Candidate
 from tracetune.tuner.cost_model import CostModel
+from tracetune.tuner.novelty import Novelty
 from tracetune.tuner.pool import Entry, Pool
 from tracetune.tuner.sampler import OptunaSampler
 
 OPTUNA_SAMPLES = 2
 _PARENTS = 6
-_RANDOM_SHARE = 0.15
+_RANDOM_SHARE, _LATEST_SHARE, _OPTUNA_SHARE = 0.1, 0.3, 0.5
 _SHORTLIST = 1000
-# By how much a prediction may be too high for each option that has never been measured.
-DOUBT = 0.05
+# By how much a prediction may be too high for a feature whose value has never been measured.
+# The trials of a round take these in turn, so that some polish and some look far afield.
+DOUBTS = (0.01, 0.04, 0.02, 0.08)
 # A failure teaches the models as a candidate this many times slower than the best would.
 _FAILURE_PENALTY = 10
 
@@ -50,7 +52,9 @@ class Search:
         self._sampler = OptunaSampler(seed)
         self._seeds: list[Entry] = []
         self._fastest: list[tuple[float, Point]] = []
-        self._uses: Counter[tuple[str, int]] = Counter((self.default.point or {}).items())
+        self._used: set[tuple[str, int]] = set()
+        self._novelty = Novelty(len(self.default.features))
+        self._note(self.default)
         # The points handed out last, whose costs may not be known yet.
         self._latest: list[Point] = []
 
@@ -58,6 +62,10 @@ class Search:
         """Has the point nearest to another trace's decisions measured early, whatever its rank."""
         if entry := self.pool.add(self.space.point_near(decisions), origin):
             self._seeds.append(entry)
+
+    def hear_of(self, decisions: Mapping[str, Any], cost: float) -> None:
+        """Takes in what another trace's decisions cost a similar kernel."""
+        self._sampler.tell_of_similar(self.space.point_near(decisions), cost)
 
     def observe(self, candidate: Candidate, cost: float | None) -> None:
         """Takes in a measurement, or with None a failure."""
@@ -70,6 +78,11 @@ class Search:
             self._sampler.tell(candidate.point, taught)
         self.revise(candidate, cost)
 
+    def recall(self, candidate: Candidate, cost: float | None) -> None:
+        """Takes in a measurement from an earlier session."""
+        self._note(candidate)
+        self.observe(candidate, cost)
+
     def revise(self, candidate: Candidate, cost: float | None) -> None:
         """Takes a better measurement for the choice of parents, so that luck does not lead the search."""
         self._fastest = [pair for pair in self._fastest if pair[1] != candidate.point]
@@ -80,31 +93,29 @@ class Search:
     def widen(self, count: int) -> None:
         """Looks at `count` more points."""
         default = self.default.point or {}
-        sampled = self._sampler.ask(self.space.knobs, default, OPTUNA_SAMPLES)
+        sampled = self._sampler.ask(self.space.knobs, default, min(OPTUNA_SAMPLES, count))
         for point in sampled:
             self.pool.add(point, "optuna")
-        families = [
-            (sampled, "optuna"),
-            ([point for _, point in self._fastest], "mutation"),
-            (self._latest or [default, *(entry.point for entry in self._seeds)], "mutation"),
-        ]
-        families = [family for family in families if family[0]]
+        latest = self._latest or [default, *(entry.point for entry in self._seeds)]
+        fastest = [point for _, point in self._fastest] or latest
         for _ in range(count):
             if self._random.random() < _RANDOM_SHARE:
-                point = {
-                    name: self._random.randrange(len(options)) for name, options in self.space.knobs.items()
-                }
-                self.pool.add(point, "random")
+                knobs = self.space.knobs.items()
+                self.pool.add({name: self._random.randrange(len(known)) for name, known in knobs}, "random")
+                continue
+            parent = self._random.choice(latest if self._random.random() < _LATEST_SHARE else fastest)
+            if sampled and self._random.random() < _OPTUNA_SHARE:
+                self.pool.add(self._crossed(parent, self._random.choice(sampled)), "optuna")
             else:
-                parents, origin = self._random.choice(families)
-                self.pool.add(self._mutated(self._random.choice(parents)), origin)
+                self.pool.add(self._mutated(parent), "mutation")
 
     def propose(self, count: int) -> list[Proposal]:
         """Up to `count` candidates that have not been tried. Fewer means that the pool has run dry."""
-        steps = self._steps_from_the_best()
+        switches, steps = self._steps_from_the_best()
         ranked = self.pool.rank(functools.partial(self._model.predict, self._workload))
         chosen = self._take(self._seeds, (count + 1) // 2)
-        chosen += self._take(sorted(steps, key=lambda entry: entry.predicted or math.inf), count // 4)
+        chosen += self._take(sorted(switches, key=lambda entry: entry.predicted or math.inf), count // 4)
+        chosen += self._take(self._optimistically(steps), count // 8)
         chosen += self._take(self._optimistically(ranked[:_SHORTLIST]), count - len(chosen))
         chosen += self._take(ranked, count - len(chosen))
         self._latest = [proposal.candidate.point or {} for proposal in chosen]
@@ -117,27 +128,33 @@ class Search:
                 break
             if entry in self.pool and (candidate := self.pool.take(entry)).fingerprint not in self.tried:
                 self.tried.add(candidate.fingerprint)
-                self._uses.update(entry.point.items())
+                self._note(candidate)
                 taken.append(Proposal(candidate, entry.predicted))
         return taken
 
+    def _note(self, candidate: Candidate) -> None:
+        self._used.update((candidate.point or {}).items())
+        self._novelty.add(candidate.features)
+
     def _optimistically(self, entries: list[Entry]) -> Iterator[Entry]:
-        """By predicted cost, less a bonus for options that have seldom been tried, kept up to date.
+        """By predicted cost, less a bonus for being unlike those tried, which is kept up to date.
 
         By prediction alone, the trials would all go to variations of the best that change nothing.
         """
-        options: dict[tuple[str, int], int] = {}
-        rows = [[options.setdefault(item, len(options)) for item in entry.point.items()] for entry in entries]
-        has_option = np.zeros((len(entries), len(options)), np.float32)
-        for flags, row in zip(has_option, rows, strict=True):
-            flags[row] = 1
-        scores = np.log(np.maximum([entry.predicted or 0 for entry in entries], 1e-30))
-        for _ in entries:
-            doubts = np.array([1 / (1 + self._uses[option]) ** 2 for option in options], np.float32)
-            # No matrix product: its threads would spin on while candidates are timed.
-            best = int(np.argmin(scores - DOUBT * np.sqrt(np.einsum("eo,o->e", has_option, doubts))))
+        if not entries:
+            return
+        cells = self._novelty.cells(np.array([entry.features for entry in entries]))
+        scores = np.log(np.maximum([entry.predicted or math.inf for entry in entries], 1e-30))
+        for doubt in itertools.islice(itertools.cycle(DOUBTS), len(entries)):
+            best = int(np.argmin(scores - doubt * self._novelty.of(cells)))
             scores[best] = np.inf
             yield entries[best]
+
+    def _crossed(self, parent: Point, sample: Point) -> Point:
+        """Takes some of the knobs in which they differ from the sample."""
+        differing = [name for name, option in sample.items() if parent.get(name, option) != option]
+        changes = min(self._random.choice((1, 2, 2, 3, 4, 6)), len(differing))
+        return parent | {name: sample[name] for name in self._random.sample(differing, changes)}
 
     def _mutated(self, parent: Point) -> Point:
         """Changes a few knobs, often to a neighbouring option."""
@@ -150,13 +167,19 @@ class Search:
             point[name] = (point[name] + step) % options
         return point
 
-    def _steps_from_the_best(self) -> list[Entry]:
-        """Coordinate descent: what differs from the best by one option of one knob."""
-        best = self._fastest[0][1] if self._fastest else {}
-        steps = [
-            self.pool.add(best | {name: option}, "descent")
-            for name in best
-            for option in (best[name] - 1, best[name] + 1)
-            if 0 <= option < len(self.space.knobs[name])
-        ]
-        return [entry for entry in steps if entry]
+    def _steps_from_the_best(self) -> tuple[list[Entry], list[Entry]]:
+        """Coordinate descent: what differs from the best in one knob.
+
+        Switches that have never been thrown are listed apart: no model can know what they do.
+        """
+        best = self._fastest[0][1] if self._fastest else self.default.point or {}
+        switches, steps = [], []
+        for name, current in best.items():
+            options = self.space.knobs[name]
+            is_switch = len(options) == 2 or isinstance(options[0], str)
+            for option in range(len(options)):
+                if is_switch and (name, option) not in self._used:
+                    switches.append(self.pool.add(best | {name: option}, "descent"))
+                elif abs(option - current) == 1:
+                    steps.append(self.pool.add(best | {name: option}, "descent"))
+        return list(filter(None, switches)), list(filter(None, steps))
