@@ -6,6 +6,7 @@ import argparse
 import mmap
 import tempfile
 import time
+from collections.abc import Hashable
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,14 @@ from tracetune.tuner.search import Search
 
 WORKLOADS = ["dense-128x3072x768", "dense-128x384x1536", "conv-14x256x256x3x1", "softmax-1536x128"]
 POINTS = 1000
+
+
+class CountingModel(BoostedModel):
+    rows = 0
+
+    def predict(self, workload: Hashable, features: np.ndarray) -> np.ndarray:
+        self.rows += len(features)
+        return super().predict(workload, features)
 
 
 def ranking_rates(path: Path) -> tuple[float, float]:
@@ -46,21 +55,21 @@ def report_rates(names: list[str], seconds: float) -> None:
     headings = [
         "workload",
         "best",
-        "first trial after",
+        "first round after",
         "measured/s",
-        "new points ranked/s",
-        "ranked again/s",
+        "ranked/s",
+        "alone: new points/s",
+        "alone: waiting points/s",
     ]
     markdown.print_headings(f"Tuning for {seconds:g} s from an empty database", headings)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            path, events = (
-                next(case for case in OPERATORS if case.name == name).prepare(Path(folder)).path,
-                [],
-            )
-            result = tt.tune(path, Path(folder, "runs.db"), time=seconds, progress=events.append)
+            path = next(case for case in OPERATORS if case.name == name).prepare(Path(folder)).path
+            db, model, events = Path(folder, "runs.db"), CountingModel(), []
+            result = tt.tune(path, db, time=seconds, cost_model=model, progress=events.append)
             first = next(event.seconds for event in events if event.trials)
-            rates = (f"{rate:,.0f}" for rate in (result.trials / result.seconds, *ranking_rates(path)))
+            in_session = result.trials / result.seconds, model.rows / result.seconds
+            rates = (f"{rate:,.0f}" for rate in (*in_session, *ranking_rates(path)))
             markdown.print_row([name, cost(result.cost), cost(first), *rates])
 
 
