@@ -30,7 +30,8 @@ def outlier_channels(inputs: Iterable[Value], calls: Mapping[Value, OpCall]) -> 
 
     Outliers travel along the residual connections, so all the norms of a width have a say.
     """
-    scores = {x: sum(map(_deviations, found)) for x in inputs if (found := _gain_and_bias(x, calls))}
+    norms = {x: _gain_and_bias(x, calls) for x in inputs}
+    scores = {x: np.sum(list(map(_deviations, rows)), axis=0) for x, rows in norms.items() if rows}
     by_width = defaultdict(list)
     for score in scores.values():
         by_width[len(score)].append(score)
@@ -46,7 +47,8 @@ def has_heavy_rows(weight: np.ndarray) -> bool:
 
 def _gain_and_bias(x: Value, calls: Mapping[Value, OpCall]) -> list[np.ndarray]:
     """Those of the norm that yields `x`, be it one operator or written out. Empty if there is none."""
-    width, biases = shape_of(x)[-1], []
+    width = shape_of(x)[-1]
+    biases: list[np.ndarray] = []
     while (call := calls.get(x)) and all(map(is_described, call.args)):
         constants = [a.data.reshape(-1) for a in call.args if isinstance(a, Constant) and _is_row(a, width)]
         others = [a for a in call.args if not isinstance(a, Constant)]
