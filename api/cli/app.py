@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import sys
@@ -52,6 +53,9 @@ def _refuse_stray_passwords(arguments: Sequence[str]) -> None:
 
 
 def execute(run: Run) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may have letters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _refuse_stray_passwords(run.arguments)
         try:

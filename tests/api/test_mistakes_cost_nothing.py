@@ -4,8 +4,8 @@ from pathlib import Path
 
 import onnx
 import pytest
-from commands import PROGRAM, is_refused, small_model, succeeds
-from records import fill, trial
+from commands import PROGRAM, in_new_process, is_refused, small_model, succeeds
+from records import CPU, fill, trial
 
 import tracetune as tt
 
@@ -82,3 +82,10 @@ def test_output_that_cannot_be_written(count):
     os.close(reader)
     with open(writer, "w") as unread:
         assert ending(unread) == (1, "")
+
+
+def test_a_name_that_the_locale_cannot_spell(monkeypatch):
+    with tt.Database(create=True) as db:
+        db.start_session("réseau.onnx", "key", CPU, [])
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "r\\xe9seau.onnx" in succeeds("db", "sessions", run=in_new_process)
