@@ -22,7 +22,8 @@ def engine_for(url: sa.URL) -> sa.Engine:
     driver = url.drivername.partition("+")[2] or "psycopg"
     url = url.set(drivername=f"postgresql+{driver}").update_query_dict({**_TIME_LIMITS, **url.query})
     try:
-        return sa.create_engine(url, pool_pre_ping=True)
+        # With a limit on the pool, connections that Ctrl-C stranded would make a later one wait.
+        return sa.create_engine(url, pool_pre_ping=True, max_overflow=-1)
     except (ImportError, sa.exc.NoSuchModuleError) as error:
         raise DatabaseError(f"PostgreSQL needs a driver: pip install 'psycopg[binary]' ({error})") from error
     except (sa.exc.ArgumentError, ValueError):

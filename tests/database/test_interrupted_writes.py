@@ -4,7 +4,7 @@ import gc
 import os
 import random
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from records import CPU, DENSE, trial
@@ -55,15 +55,25 @@ def test_ctrl_c_at_any_moment_of_a_write(db, monkeypatch):
         moments, _ = interrupted(write, None)
     # Most of what can go wrong lies where a transaction begins and ends.
     edges = [*range(1, 300), *range(moments - 300, moments)]
-    rng, errors = random.Random(0), []
+    rng, kinds = random.Random(0), []
     for moment in [*rng.sample(edges, min(MOMENTS, len(edges))), *rng.sample(range(moments), MOMENTS // 4)]:
-        errors.append(interrupted(write, moment)[1])
+        _, error = interrupted(write, moment)
         db.finish_session(session)
-    assert sum(isinstance(error, KeyboardInterrupt) for error in errors) > len(errors) / 2
+        kinds.append(type(error))
+        del error
+        gc.collect(1)
+    assert kinds.count(KeyboardInterrupt) > len(kinds) / 2
     (summary,) = db.workloads()
     assert summary.trials == len(db.trials(DENSE, CPU)) and summary.trials % 2 == 0
-    errors.clear()
     gc.collect()
+
+
+def test_stranded_connections_hold_up_no_write(db):
+    with ExitStack() as stranded:
+        for _ in range(20):
+            stranded.enter_context(db._store.reading())
+        db.record(trial("a", 1.0))
+    assert len(db.best()) == 1
 
 
 @pytest.mark.parametrize("closes", [False, True])
