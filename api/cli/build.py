@@ -118,8 +118,9 @@ def print_report(report: BuildReport, every_kernel: bool) -> None:
         for kernel in report.kernels
         if kernel.note or every_kernel
     ]
-    if not every_kernel and len(rows) == len(report.kernels) and len({row[3] for row in rows}) == 1:
-        output.say(f"Every kernel: {rows[0][3]}")
+    if not every_kernel and len(rows) == len(report.kernels) and len({row[2:] for row in rows}) == 1:
+        schedule = "a record" if report.from_database else "the analytic default"
+        output.say(f"Every kernel uses {schedule}: {rows[0][3]}.")
     elif rows:
         shown = rows if every_kernel else rows[:_ROWS_IN_SUMMARY]
         output.print_table(("kernel", ">calls", "schedule", "note"), shown)

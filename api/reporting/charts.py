@@ -19,6 +19,7 @@ _COLOURS = ("#3b82d6", "#e8802a", "#2ba673", "#d9534f", "#9a6fd6", "#c9a20a", "#
 _GREY, _GRID = "rgba(135,142,153,0.55)", "rgba(135,142,153,0.2)"
 # More points than this only make the file large and the browser slow.
 _MOST_POINTS, _MOST_KERNEL_POINTS = 3000, 500
+_WIDE_SPEEDUP = 2
 _MOST_DECISIONS = 12
 _LABEL_LENGTH = 30
 _UNDER = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "font": {"size": 11}}
@@ -52,7 +53,10 @@ def convergence(study: Study) -> go.Figure | None:
         )
         for number, kernel in _numbered(study.measured)
     ]
-    axes = _axis("candidates measured"), _axis("speed-up over untuned", ticksuffix="x")
+    # One light kernel that gains much would flatten all the others.
+    is_wide = any(speedup > _WIDE_SPEEDUP for line in lines for speedup in line.y)
+    scale = {"type": "log", "tickvals": [1, 1.2, 1.5, 2, 3, 5, 10, 30, 100]} if is_wide else {}
+    axes = _axis("candidates measured"), _axis("speed-up over untuned", ticksuffix="x", **scale)
     return _figure(lines, *axes, legend=_UNDER | {"traceorder": "reversed"}) if lines else None
 
 
