@@ -1,6 +1,6 @@
 """For each model: the time and the memory of an untuned build, the time to load it, and its error.
 
-python -m benchmarks.builds [MODEL...] [--time SECONDS]
+python -m benchmarks.builds [MODEL...] [--trials N]
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ HEADINGS = [
     "load",
     "error",
     "error, tuned",
+    "kernels tuned",
 ]
 
 
@@ -61,23 +62,27 @@ def error_of(artifact: Path, prepared: Prepared) -> float:
     )
 
 
-def measure(case: Case, tuning_seconds: float, folder: Path) -> bool:
+def measure(case: Case, trials: int, folder: Path) -> bool:
     """Prints a row, and returns whether the outputs equal ONNX Runtime's."""
     prepared, db, artifact = case.prepare(folder), folder / "runs.db", folder / "model.tt"
     tt.Database(db, create=True).close()
     start = time.perf_counter()
     memory = in_new_process(build, prepared.path, prepared.shapes, db, artifact)
     seconds, loading = time.perf_counter() - start, in_new_process(load, artifact)
-    errors = [error_of(artifact, prepared)]
-    if tuning_seconds:
+    errors, tuned = [error_of(artifact, prepared)], "-"
+    if trials:
         module = tt.from_onnx(prepared.path)
-        tt.tune(module, db, shapes=prepared.shapes, time=tuning_seconds)
-        tt.build(module, db, shapes=prepared.shapes).save(artifact)
+        tt.tune(module, db, shapes=prepared.shapes, time=None, trials=trials)
+        model = tt.build(module, db, shapes=prepared.shapes)
+        model.save(artifact)
+        report = tt.report_of(model)
+        tuned = f"{report.from_database} of {len(report.kernels)}"
         errors.append(error_of(artifact, prepared))
     weights = prepared.path.stat().st_size
     sizes = [f"{size / MB:.0f} MB" for size in (weights, memory, 3 * weights + 500 * MB)]
     shown = [f"{error:.1e}" + " (wrong)" * (error > prepared.tolerance) for error in errors]
-    markdown.print_row([case.name, sizes[0], cost(seconds), *sizes[1:], cost(loading), *[*shown, "-"][:2]])
+    row = [case.name, sizes[0], cost(seconds), *sizes[1:], cost(loading)]
+    markdown.print_row([*row, shown[0], shown[1] if trials else "-", tuned])
     return max(errors) <= prepared.tolerance
 
 
@@ -85,9 +90,7 @@ def main() -> int:
     cases = {case.name: case for case in MODELS + MORE_MODELS}
     parser = argparse.ArgumentParser("python -m benchmarks.builds", description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(cases))
-    parser.add_argument(
-        "--time", type=float, default=8, help="seconds of tuning for the last column; 0 for none"
-    )
+    parser.add_argument("--trials", type=int, default=200, help="of tuning, for the last columns; 0 for none")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.models if name not in cases]:
         parser.error(f"no model is called {', '.join(unknown)}")
@@ -95,7 +98,7 @@ def main() -> int:
     right = True
     for name in arguments.models or cases:
         with tempfile.TemporaryDirectory() as folder:
-            right &= measure(cases[name], arguments.time, Path(folder))
+            right &= measure(cases[name], arguments.trials, Path(folder))
     return 0 if right else 1
 
 

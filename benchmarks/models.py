@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.case import Arrays, Case, Prepared
 from tracetune.base.files import atomic_write
+from tracetune.peer import onnxruntime_session
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tracetune-benchmarks"
 
@@ -104,8 +105,11 @@ def gpt2(folder: Path) -> Prepared:
             dynamo=False,
         )
 
-    inputs = {"1 token after 128": step(1, 128), "32 tokens after 128": step(32, 128)}
-    return Prepared(_cached("gpt2", folder, write), inputs, {"length": [1, 32], "past": [128]})
+    # A cache of noise makes attention so sharp that rounding errors grow fortyfold, so the model fills it.
+    path, prompt = _cached("gpt2", folder, write), step(128, 0)
+    cache = dict(zip(list(prompt)[1:], onnxruntime_session(path, 1).run(None, prompt)[1:], strict=True))
+    inputs = {"1 token after 128": step(1, 0) | cache, "32 tokens after 128": step(32, 0) | cache}
+    return Prepared(path, inputs, {"length": [1, 32], "past": [128]})
 
 
 def quantized(make: Callable[[], Any], folder: Path) -> Prepared:
