@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from tracetune.ir.loop.expr import Buffer, Expr, Load
 from tracetune.ir.loop.kernel import Kernel, LoopStage, Stage
 from tracetune.ir.loop.stmt import Allocate, Body, For, If, Let, LoopKind
 from tracetune.ir.symbolic import Axis, Dim, Symbol
+from tracetune.schedules.lowering.epilogue import with_epilogue
 from tracetune.schedules.lowering.interior import with_interior
 from tracetune.schedules.lowering.nest import Nest
 from tracetune.schedules.lowering.regions import Range, region_read
@@ -24,6 +26,7 @@ from tracetune.schedules.records import Block, Layout, Loop, Prefetch
 from tracetune.schedules.state import ScheduleState
 
 CACHE_LINE = 64
+_CONFLICTING_STRIDE = 1024
 MAX_FETCHES = 4  # in one step of a reduction
 
 
@@ -96,7 +99,9 @@ class _Lowering:
             if output not in self.schedule.kernel.outputs:
                 ranges = region[: output.rank] if region else [Range(0, extent) for extent in output.shape]
                 layout = self.schedule.layouts.get(output, Layout(tuple(range(output.rank))))
-                made.append(replace(output, shape=layout.shape([r.size for r in ranges])))
+                shape = layout.shape([r.size for r in ranges])
+                shape = shape if self.schedule.target.is_hexagon else _spread(shape, output.dtype)
+                made.append(replace(output, shape=shape))
                 self.storage[output] = _Storage(made[-1], tuple(r.start for r in ranges), layout)
         return made
 
@@ -202,12 +207,29 @@ class _Lowering:
             step = symbolic.linear(first, counter) if counter else None
             self.spans[block, prefetch] = first + (step[0] if step and step[0] != 0 else length), length
         domains = {block: covered(block) for block in guests}
-        owners = [b for b in guests if not b.trails] + [loop.block] * (self._drained_at(loop.block) is loop)
-        allocated = [buffer for block in owners for buffer in self._allocate(block, covered(block))]
-        body = [s for block in guests if not block.trails for s in self._block(block, domains[block])]
-        body += rest()
-        body += [s for block in guests if block.trails for s in self._block(block, domains[block])]
-        return _allocating(allocated, body)
+        leading = [block for block in guests if not block.trails]
+        owners = [*leading, loop.block] if self._drained_at(loop.block) is loop else leading
+        allocated = {block: self._allocate(block, covered(block)) for block in owners}
+        parts = [(block, self._block(block, domains[block])) for block in leading]
+        parts.append((loop.block, rest()))
+        parts += [(block, self._block(block, domains[block])) for block in guests if block.trails]
+        body: list[stmt.Stmt] = []
+        for (producer, before), (block, own) in itertools.pairwise([(None, ()), *parts]):
+            if (
+                producer in allocated
+                and len(before) == len(own) == 1
+                and self._may_finish(producer, block)
+                and (joined := with_epilogue(body[-1], own[0]))
+            ):
+                body[-1] = joined
+                del allocated[producer]
+            else:
+                body += own
+        return _allocating([buffer for buffers in allocated.values() for buffer in buffers], body)
+
+    def _may_finish(self, producer: Block, reader: Block) -> bool:
+        """On Hexagon the two would want vectors of different kinds."""
+        return self.schedule.consumers(producer) == [reader] and not self.schedule.target.is_hexagon
 
     def _tile(self, nest: Nest, loops: list[Loop], initializing: bool) -> Tile:
         block, stage = nest.block, _stage(nest.block)
@@ -283,6 +305,18 @@ class _Lowering:
             lines = min(-(-step // CACHE_LINE), MAX_FETCHES) if isinstance(step, int) else 1
             offset = start + symbolic.flat_index(counted, trips) * step
             yield from (Fetch(prefetch.buffer, offset + line * CACHE_LINE) for line in range(lines))
+
+
+def _spread(shape: Sequence[Dim], dtype: DType) -> tuple[Dim, ...]:
+    """A little larger where rows would be a power of two apart, and so compete for few cache sets."""
+    padded, stride = list(shape), dtype.bytes
+    for dim in range(len(shape) - 1, 0, -1):
+        if not isinstance(extent := shape[dim], int):
+            break
+        if shape[dim - 1] != 1 and stride * extent % _CONFLICTING_STRIDE == 0 < extent:
+            padded[dim] = extent = extent + max(1, CACHE_LINE // stride)
+        stride *= extent
+    return tuple(padded)
 
 
 def _stage(block: Block) -> Stage:

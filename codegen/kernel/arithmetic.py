@@ -139,6 +139,9 @@ def _float(fn: FunctionBuilder, op: str, values: Sequence[Value]) -> Value:
     match op:
         case "neg":
             return fn.pure(first.type, f"fneg {first}")
+        case "ldexp":
+            name = f"@llvm.ldexp.{lanes.suffix(last.type)}.{lanes.suffix(first.type)}"
+            return fn.call(last.type, name, last, first, pure=True)
         case "min" | "max":
             # The select is one instruction, and passes on a NaN in its second operand.
             kept, other = (last, first) if _is_number(last) else (first, last)

@@ -7,12 +7,14 @@ value, relative to it, and gives the right result for NaN and the infinities.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from tracetune.base.dtypes import DType
-from tracetune.ir.loop.expr import Expr, apply, bitcast, const
+from tracetune.base.target import Target
+from tracetune.ir.loop.expr import Apply, Expr, apply, bitcast, const, rewrite
 
-_EXP = (1.0, 1.0, 0.49999994, 0.166665211, 0.041668389, 0.00836871006, 0.00138146128)
+_EXP = (1.0, 0.999999702, 0.499991506, 0.166676372, 0.0418979749, 0.00829030387)
 # erf(x) / x in x², up to 1; and from there the fourth root of 1 - erf(x), in x - 1.
 _ERF_NEAR = (1.12837911, -0.37612325, 0.112801805, -0.0267113186, 0.00491755875, -0.0005631448)
 _ERF_FAR = (
@@ -28,18 +30,34 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _ROUNDER_BITS = 0x4B400000
 
 
-def _exp(x: Expr) -> Expr:
-    # Zero is selected rather than reached by underflow, which is slow and which masked softmax would hit.
-    vanishes = x < -104.0
-    bounded = apply("select", vanishes, 0.0, apply("min", x, 89.0))
+def expanded(roots: Iterable[Expr], target: Target) -> tuple[Expr, ...]:
+    """With these functions spelled out."""
+    exp = partial(_exp, has_ldexp="avx512f" in target.features)
+    expansions: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "erf": _erf, "tanh": _tanh}
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Apply) and node.op in expansions and node.dtype is not DType.FLOAT64:
+            return expansions[node.op](node.operands[0].astype(DType.FLOAT32)).astype(node.dtype)
+        return node
+
+    return rewrite(roots, rule)
+
+
+def _exp(x: Expr, has_ldexp: bool) -> Expr:
+    bounded = apply("min", x, 89.0)
     shifted = bounded * (1 / math.log(2)) + _ROUNDER
     whole = shifted - _ROUNDER
-    reduced = whole * (_LN2_HIGH - math.log(2)) + (whole * -_LN2_HIGH + bounded)
+    power = _polynomial(whole * (_LN2_HIGH - math.log(2)) + (whole * -_LN2_HIGH + bounded), _EXP)
+    # Zero is selected rather than reached by underflow, which is slow and which masked softmax would hit.
+    vanishes = x < -104.0
+    if has_ldexp:
+        exponent = bitcast(shifted, DType.INT32) - _ROUNDER_BITS
+        return Apply("ldexp", (exponent, apply("select", vanishes, 0.0, power)), DType.FLOAT32)
     # Two factors, since the exponents of denormal and of overflowing results do not fit in one.
-    biased = bitcast(shifted, DType.INT32) + (2 * 127 - _ROUNDER_BITS)
+    biased = apply("select", vanishes, 0, bitcast(shifted, DType.INT32) + (2 * 127 - _ROUNDER_BITS))
     half = apply("shr", biased, 1)
     first, second = (bitcast(apply("shl", part, 23), DType.FLOAT32) for part in (half, biased - half))
-    return apply("select", vanishes, 0.0, _polynomial(reduced, _EXP) * first * second)
+    return apply("select", vanishes, 0.0, power * first * second)
 
 
 def _erf(x: Expr) -> Expr:
@@ -67,6 +85,3 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + coefficient
     return result
-
-
-EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {"exp": _exp, "erf": _erf, "tanh": _tanh}

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple, cast
 
 from tracetune.base.dtypes import DType
 from tracetune.codegen.kernel import arithmetic, lanes, memory
-from tracetune.codegen.kernel.elementary import EXPANSIONS
 from tracetune.codegen.kernel.frame import Frame, narrowest
 from tracetune.codegen.kernel.memory import Address, Lanes
 from tracetune.codegen.llvm.builder import Value, Values
@@ -15,6 +14,7 @@ from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
 from tracetune.ir.loop.expr import Apply, Check, Const, Expr, Index, Load
 from tracetune.ir.symbolic import Axis, Dim, Symbol
+from tracetune.schedules.lowering.interior import tests_of
 
 
 class Copy(NamedTuple):
@@ -44,17 +44,6 @@ class Point(NamedTuple):
         return symbolic.substitute(x, positions)
 
 
-def expanded(roots: Iterable[Expr]) -> tuple[Expr, ...]:
-    """With the elementary functions that we compute ourselves spelled out."""
-
-    def rule(node: Expr) -> Expr:
-        if isinstance(node, Apply) and node.op in EXPANSIONS and node.dtype is not DType.FLOAT64:
-            return EXPANSIONS[node.op](node.operands[0].astype(DType.FLOAT32)).astype(node.dtype)
-        return node
-
-    return expr.rewrite(roots, rule)
-
-
 class Analysis:
     """What is the same about some expressions at every point."""
 
@@ -62,6 +51,7 @@ class Analysis:
         self.offsets: dict[Load, Dim] = {}
         self.axes: dict[Expr, tuple[Axis, ...]] = {}
         self.has_effects: set[Expr] = set()
+        self.tests: dict[Expr, list[tuple[Expr, Dim | None]]] = {}  # of each guard
         self._copied = copied
         self.include(roots)
 
@@ -72,6 +62,8 @@ class Analysis:
             if isinstance(node, Load):
                 known = (0 if isinstance(index, Expr) else index for index in node.indices)
                 own = self.offsets[node] = symbolic.flat_index(known, node.buffer.shape)
+            elif isinstance(node, Apply) and node.op == "guard":
+                self.tests[node] = tests_of(node.operands[0])
             used = {
                 *symbolic.symbols_of(own),
                 *(axis for child in node.children for axis in self.axes[child]),
@@ -82,7 +74,13 @@ class Analysis:
 
 
 class Evaluation:
-    """Straight-line code during which no buffer that it reads changes."""
+    """Straight-line code during which no buffer that it reads changes.
+
+    The slacks in `holding` are known not to be negative here, and one of those in `failing` to be so.
+    """
+
+    holding: Set[Dim] = frozenset()
+    failing: Set[Dim] = frozenset()
 
     def __init__(self, frame: Frame, analysis: Analysis, given: Mapping[Expr, Value] = {}) -> None:
         self.frame = frame
@@ -97,6 +95,9 @@ class Evaluation:
         if key not in self._values:
             self._values[key] = self._compute(node, point)
         return self._values[key]
+
+    def provide(self, node: Expr, point: Point, value: Value) -> None:
+        self._values[self._key(node, point)] = value
 
     def store(self, targets: Sequence[Load], results: Sequence[Values], points: Sequence[Point]) -> None:
         """`results` has, for each point, a value for each target."""
@@ -142,7 +143,9 @@ class Evaluation:
             ):
                 return self.value(then if known < right else otherwise, point)
             case Apply("guard", (condition, then, otherwise)):
-                test = self.value(condition, point)
+                test = self._test(node, point)
+                if isinstance(test, bool):
+                    return self.value(then if test else otherwise, point)
                 failed = fn.binary("xor", test, lanes.literal_like(test, 1))
                 fallback = self.value(otherwise, point.under(frame, failed))
                 if {condition, then} <= self.analysis.has_effects:
@@ -174,6 +177,23 @@ class Evaluation:
             case _:
                 return self.given[node]
         return self._operate(node, operands)
+
+    def _test(self, guard: Expr, point: Point) -> Value | bool:
+        """The guard's condition, less what the position of this copy settles."""
+        tests = self.analysis.tests[guard]
+        if self.failing and self.failing <= {slack for _, slack in tests}:
+            return False
+        open_tests = []
+        for test, slack in tests:
+            low, high = (-1, 0) if slack is None else symbolic.interval(point.place(slack))
+            if high < 0:
+                return False
+            if low < 0 and slack not in self.holding:
+                open_tests.append(test)
+        result = None
+        for test in open_tests:
+            result = lanes.both(self.frame.fn, result, self.value(test, point))
+        return result or True
 
     def _only_if_needed(self, guard: Apply, test: Value, fallback: Value, point: Point) -> Value:
         """A guard that depends on data often holds in no lane, and masked loads are not free."""

@@ -12,6 +12,7 @@ from tracetune.ir import symbolic
 from tracetune.ir.loop.expr import Buffer
 from tracetune.ir.symbolic import Compound, Dim, Symbol
 
+_WIDEST_LOAD = 256  # in bytes
 _NARROW_LIMIT = 1 << 30  # leaves room for the lanes past a tail
 
 
@@ -27,8 +28,8 @@ class Frame:
     def __post_init__(self) -> None:
         self._status = self.fn.alloca(4)
         self.fn.store(i32(0), self._status)
-        # Stands in for the address of a scalar access that is masked out.
-        self.nowhere = self.fn.alloca(8)
+        # Stands in for the address of an access that is masked out as a whole.
+        self.nowhere = self.fn.alloca(_WIDEST_LOAD)
 
     def report(self, status: Value) -> None:
         self.fn.store(intrinsic(self.fn, "smax", self.fn.load("i32", self._status), status), self._status)
@@ -43,7 +44,7 @@ class Frame:
         return self.fn.compare("icmp eq", self.fn.load("i32", self._status), i32(0))
 
     def finish(self) -> None:
-        self.fn.line(f"ret {self.fn.load('i32', self._status)}")
+        self.fn.ret(self.fn.load("i32", self._status))
 
     def dim(self, x: Dim, element: str | None = None) -> Value:
         """The value of `x`, by default as wide as an address. It is a vector if it depends on a lane."""
@@ -69,7 +70,9 @@ class Frame:
             term, *factors = [self.dim(atom, element) for atom in monomial] or [
                 self.dim(coefficient, element)
             ]
-            for factor in factors + [self.dim(coefficient, element)] * (bool(monomial) and coefficient != 1):
+            if monomial and coefficient != 1:
+                factors.append(self.dim(coefficient, element))
+            for factor in factors:
                 term = self.fn.binary("mul", *lanes.widened(self.fn, [term, factor]))
             result = (
                 term if result is None else self.fn.binary("add", *lanes.widened(self.fn, [result, term]))

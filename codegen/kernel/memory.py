@@ -48,12 +48,14 @@ def load(frame: Frame, address: Address, element: str, at: Lanes, per_lane: int 
     stride = _lane_stride(address, at)
     if stride == 0:
         return fn.load(element, _scalar_pointer(frame, address, at), align)
-    type, mask = lanes.vector_type(element, at.width), _mask(frame, at)
+    type = lanes.vector_type(element, at.width)
     if stride == per_lane:
         first = _first_pointer(frame, address, at)
-        return (
-            fn.load(type, first, align) if mask is None else _masked(frame, "load", type, first, mask, align)
-        )
+        if at.predicate and not lanes.lanes_of(at.predicate):
+            # With a mask, an address in an unmapped page would cost hundreds of cycles.
+            first, at = fn.select(at.predicate, first, frame.nowhere), at._replace(predicate=None)
+        mask = _mask(frame, at)
+        return _masked(frame, "load", type, first, mask, align) if mask else fn.load(type, first, align)
     shuffled = per_lane == 1 and isinstance(stride, int) and 1 < stride <= _MAX_SHUFFLED_STRIDE
     if shuffled and isinstance(stride, int) and at.active and at.predicate is None:
         span = at.width * (1 << (stride - 1).bit_length())
@@ -62,7 +64,7 @@ def load(frame: Frame, address: Address, element: str, at: Lanes, per_lane: int 
             frame, "load", lanes.vector_type(element, span), _first_pointer(frame, address, at), needed, align
         )
         return lanes.shuffle(fn, wide, None, range(0, at.width * stride, stride))
-    pointers = _lane_pointers(frame, address, at)
+    pointers, mask = _lane_pointers(frame, address, at), _mask(frame, at)
     return _masked(frame, "gather", type, pointers, mask or lanes.first_lanes(at.width, at.width), align)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from tracetune.codegen.kernel import versions
-from tracetune.codegen.kernel.expressions import Analysis, Evaluation, Point, expanded
+from tracetune.codegen.kernel.elementary import expanded
+from tracetune.codegen.kernel.expressions import Analysis, Evaluation, Point
 from tracetune.codegen.kernel.frame import Frame
 from tracetune.codegen.kernel.hexagon.memory import unrelated
 from tracetune.codegen.kernel.hexagon.tiles import emit_hexagon_tile
@@ -82,7 +83,7 @@ class StatementEmitter:
         self.frame.values = visible
 
     def _value(self, node: Expr) -> Value:
-        (node,) = expanded([node])
+        (node,) = expanded([node], self.fn.module.target)
         return Evaluation(self.frame, Analysis([node])).value(node, Point())
 
     def _loop(self, loop: stmt.For, begin: Value, end: Value, never_empty: bool) -> None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tracetune.codegen.kernel import lanes, memory, versions
-from tracetune.codegen.kernel.expressions import Analysis, Evaluation, Point, expanded
+from tracetune.codegen.kernel.elementary import expanded
+from tracetune.codegen.kernel.expressions import Analysis, Evaluation, Point
 from tracetune.codegen.kernel.frame import Frame
 from tracetune.codegen.kernel.memory import Lanes
 from tracetune.codegen.llvm.builder import Value, Values
@@ -20,6 +23,7 @@ from tracetune.ir.symbolic import Axis, Compound, Dim
 from tracetune.schedules.lowering.tile import Tile, TileLoop
 
 _NAME = re.compile(r"%\w+")
+_MOST_IN_STEP = 8
 
 
 def emit_tile(frame: Frame, tile: Tile) -> None:
@@ -34,14 +38,15 @@ class TileEmitter:
 
     def __init__(self, frame: Frame, tile: Tile, width: int) -> None:
         self.frame, self.fn = frame, frame.fn
-        roots = expanded(tile.values + tile.operands + tile.targets)
-        values, operands = len(tile.values), len(tile.values) + len(tile.operands)
-        targets = tuple(node for node in roots[operands:] if isinstance(node, Load))
-        self.tile = tile = replace(
-            tile, values=roots[:values], operands=roots[values:operands], targets=targets
-        )
+        target = self.fn.module.target
+        self.tile = tile = replace(tile, values=expanded(tile.values, target))
+        if tile.epilogue:
+            finished = replace(tile.epilogue, values=expanded(tile.epilogue.values, target))
+            self.tile = tile = replace(tile, epilogue=finished)
+        stored = tile.epilogue.targets + tile.epilogue.values if tile.epilogue else ()
+        self.roots = roots = tile.values + tile.operands + tile.targets + stored
         loops = tile.spatial + tile.reduction
-        self.combiner = expanded(tile.reducer.results) if tile.reducer else ()
+        self.combiner = expanded(tile.reducer.results, target) if tile.reducer else ()
         conditions = filter(None, (tile.mask, tile.term_mask, tile.resume))
         identities = tile.reducer.identities if tile.reducer else ()
         self.analysis = Analysis(
@@ -62,7 +67,7 @@ class TileEmitter:
         self.frame.values = dict(visible)
         if self.vector.axis:
             self.frame.values[self.vector.axis] = lanes.literal_vector("i64", range(self.vector.width))
-        dims = expr.dims_in(*tile.values, *tile.operands, *tile.targets)
+        dims = expr.dims_in(*self.roots)
         inner = {loop.axis for loop in tile.spatial + tile.reduction}
         try:
             self._hoist([*dims, *(fetch.offset for fetch in tile.fetches)], inner)
@@ -95,7 +100,10 @@ class TileEmitter:
             points = [point.under(self.frame, code.value(tile.mask, point)) for point in points]
         results: Sequence[Values]
         if tile.reducer is None:
-            # Computing several points before storing any gives the processor independent work.
+            # Taking a few points in step gives the processor independent work.
+            if len(points) <= _MOST_IN_STEP and not self.analysis.tests:
+                for node, point in itertools.product(expr.walk(*tile.values), points):
+                    code.value(node, point)
             results = [[code.value(value, point) for value in tile.values] for point in points]
         else:
             start = [lanes.splat(fn, code.value(c, Point()), self.sum_lanes) for c in tile.reducer.identities]
@@ -109,7 +117,12 @@ class TileEmitter:
                     code.value(tile.resume, Point()), lambda: self._resume(points, results), lambda: before
                 )
                 results = self._chunks(resumed, len(start))
-        code.store(tile.targets, results, points)
+        if tile.epilogue:
+            for point, result in zip(points, results, strict=True):
+                for target, value in zip(tile.targets, result, strict=True):
+                    code.provide(target, point, value)
+            results = [[code.value(value, point) for value in tile.epilogue.values] for point in points]
+        code.store((tile.epilogue or tile).targets, results, points)
         return ()
 
     def _resume(self, points: list[Point], results: Sequence[Values]) -> Values:
@@ -170,19 +183,50 @@ class TileEmitter:
     def _accumulate(
         self, points: list[Point], terms: list[Point], sums: Values, by_intrinsic: bool
     ) -> Values:
-        tile, fn = self.tile, self.fn
+        """One step. A guard that is the same all through it, as for a row of padding, is one branch."""
+        copied = {loop.axis for loop in self.tile.spatial}
+        copied |= {loop.axis for loop in self.tile.reduction if loop.kind is not LoopKind.SERIAL}
+        guards = (self.analysis.tests.get(node, ()) for node in expr.walk(*self.tile.values))
+        shared = {
+            slack: test
+            for test, slack in next(filter(None, guards), ())
+            if slack is not None
+            and symbolic.symbols_of(slack).isdisjoint(copied)
+            and symbolic.interval(slack)[0] < 0
+        }
+
+        def arm(holds: bool) -> Values:
+            code = self.evaluation(self.frame, self.analysis)
+            code.holding, code.failing = (shared.keys(), set()) if holds else (set(), shared.keys())
+            return self._add_terms(code, points, terms, sums, by_intrinsic)
+
+        if not shared:
+            return arm(True)
         code = self.evaluation(self.frame, self.analysis)
+        tests = [code.value(test, Point()) for test in shared.values()]
+        return self.fn.branch(
+            functools.reduce(functools.partial(self.fn.binary, "and"), tests),
+            lambda: arm(True),
+            lambda: arm(False),
+        )
+
+    def _add_terms(
+        self, code: Evaluation, points: list[Point], terms: list[Point], sums: Values, by_intrinsic: bool
+    ) -> Values:
+        tile = self.tile
         slots = self._chunks(sums, len(tile.values))
-        for term in terms:
-            partial = term.copies[self.across.axis].number if self.across else 0
-            for number, point in enumerate(points):
-                at = term.lanes._replace(predicate=point.lanes.predicate) if self.across else point.lanes
-                here = Point({**point.copies, **term.copies}, at)
-                counts = code.value(tile.term_mask, here) if tile.term_mask is not None else None
-                here = here.under(self.frame, counts)
-                counts = lanes.both(fn, counts, at.tail if self.across else None)
-                slot = number * self.partials + partial
-                slots[slot] = self._add_term(code, here, counts, slots[slot], by_intrinsic)
+        pairs = list(itertools.product(terms, enumerate(points)))
+        if not (tile.intrinsic or self.across):
+            # A window's terms share loads with the next point's, which then need not stay in registers.
+            pairs.sort(key=lambda pair: pair[1][0])
+        for term, (number, point) in pairs:
+            at = term.lanes._replace(predicate=point.lanes.predicate) if self.across else point.lanes
+            here = Point({**point.copies, **term.copies}, at)
+            counts = code.value(tile.term_mask, here) if tile.term_mask is not None else None
+            here = here.under(self.frame, counts)
+            counts = lanes.both(self.fn, counts, at.tail if self.across else None)
+            slot = number * self.partials + (term.copies[self.across.axis].number if self.across else 0)
+            slots[slot] = self._add_term(code, here, counts, slots[slot], by_intrinsic)
         return [value for slot_values in slots for value in slot_values]
 
     def _add_term(

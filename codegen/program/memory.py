@@ -2,6 +2,9 @@
 
 Placing is done once, by best fit at typical sizes. What is kept of it is which block lies above
 which, so the offsets that shape functions work out from that are right for all sizes.
+
+Within a budget, a block that falls free is kept for the next tensor of its size. Each thread then
+writes the lines that it wrote before, rather than taking them from another core's cache.
 """
 
 from __future__ import annotations
@@ -14,6 +17,9 @@ from dataclasses import dataclass, field, replace
 from tracetune.codegen.program.sizes import Sizes
 from tracetune.runtime import instructions as vm
 from tracetune.runtime.native import ALIGNMENT
+
+# What is kept: at most so many bytes, and so many times the largest tensor.
+_KEPT_BYTES, _KEPT_TENSORS = 16 << 20, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +55,8 @@ def plan(run: Run, escaping: Container[vm.Register], sizes: Sizes) -> list[vm.In
         for number, launch in enumerate(run.launches)
         for operand in launch.call.outputs + launch.call.inputs
     }
-    arena = _Arena()
+    largest = max((need.typical_bytes for launch in run.launches for need in launch.outputs), default=0)
+    arena = _Arena(min(_KEPT_BYTES, _KEPT_TENSORS * largest))
     blocks: dict[object, _Block] = {}
     for number, launch in enumerate(run.launches):
         for operand, need in zip(launch.call.outputs, launch.outputs, strict=True):
@@ -58,7 +65,7 @@ def plan(run: Run, escaping: Container[vm.Register], sizes: Sizes) -> list[vm.In
         if launch.scratch_per_thread != 0 or launch.scratch.bytes != 0:
             # The thread count is not known yet, so scratch that depends on it must be free to grow.
             blocks[launch.scratch] = arena.place(launch.scratch, on_top=launch.scratch_per_thread != 0)
-            arena.free(blocks[launch.scratch])
+            arena.release(blocks[launch.scratch])
         for place in dict.fromkeys(operand.place for operand in launch.call.outputs + launch.call.inputs):
             if place in blocks and last_use[place] == number:
                 arena.free(blocks[place])
@@ -89,15 +96,24 @@ class _Block:
     rests_on: list[_Block] = field(default_factory=list)
     place: vm.Workspace = field(default_factory=lambda: vm.Workspace(0))
 
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
 
 class _Arena:
-    def __init__(self) -> None:
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._kept: dict[vm.Size, list[_Block]] = {}  # by size, the longest unused size first
         self._top = _Block(0, 0, 0)
         self._blocks: list[_Block] = []
         self._gaps: list[tuple[int, int]] = []  # (length, start), sorted
         self._below_gap: dict[int, _Block] = {}
 
     def place(self, need: Need, on_top: bool = False) -> _Block:
+        if not on_top and (same := self._kept.get(need.bytes)):
+            self._budget += same[-1].length
+            return same.pop()
         length = max(need.typical_bytes, ALIGNMENT)
         fit = bisect.bisect_left(self._gaps, (length, 0))
         lower = self._top if on_top or fit == len(self._gaps) else self._below_gap[self._gaps[fit][1]]
@@ -112,6 +128,14 @@ class _Arena:
         return block
 
     def free(self, block: _Block) -> None:
+        self._kept[block.bytes] = [*self._kept.pop(block.bytes, ()), block]
+        self._budget -= block.length
+        while self._budget < 0:
+            for unused in self._kept.pop(next(iter(self._kept))):
+                self._budget += unused.length
+                self.release(unused)
+
+    def release(self, block: _Block) -> None:
         lower, upper = block.lower, block.upper
         assert lower is not None
         self._unlink(lower)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from tracetune.base.errors import IRError
 from tracetune.ir import symbolic
 from tracetune.ir.graph.operator import operator
-from tracetune.ir.loop.define import compute, reduce, require
-from tracetune.ir.loop.expr import Buffer, Expr, apply
+from tracetune.ir.loop.define import compute, make_reducer, reduce, reduce_tuple, require
+from tracetune.ir.loop.expr import Buffer, Expr, apply, const
 from tracetune.ir.ops.broadcast import broadcast_load
 from tracetune.ir.ops.reduction import Position, Rows, log_sum_exp, square
-from tracetune.ir.ops.scalars import load_or, widen
+from tracetune.ir.ops.scalars import load_or, select, widen
 from tracetune.ir.ops.sizes import axis_in, quotient, replaced, require_rank, require_shape
 from tracetune.ir.symbolic import Axis, Dim
 
@@ -19,7 +20,10 @@ from tracetune.ir.symbolic import Axis, Dim
 @operator
 def softmax(x: Buffer, *, axis: int = -1) -> Buffer:
     rows = Rows.of(x.shape, [axis])
-    peak = rows.reduce("max", lambda at: widen(x[at]))
+    dtype = widen(x[(0,) * x.rank]).dtype
+    # Cheaper than `max`, as it need not pass NaN on: the total does that.
+    larger = make_reducer("larger", [const(-math.inf, dtype)], lambda a, b: [select(a[0] > b[0], a[0], b[0])])
+    (peak,) = reduce_tuple(larger, rows.shape, rows.extents, lambda *i: [widen(x[rows.position(i)])])
     powers = compute(x.shape, lambda *i: apply("exp", widen(x[i]) - peak[rows.row(i)]), "exp")
     total = rows.reduce("sum", lambda at: powers[at])
     scale = compute(rows.shape, lambda *i: 1 / total[i], "reciprocal")

@@ -29,6 +29,12 @@ class _TilePrinter(LoopPrinter):
                 options = [f"resume={self.expression(tile.resume)}"] if tile.resume else []
                 options += [f"intrinsic={tile.intrinsic.name!r}"] if tile.intrinsic else []
                 blocks.enter_context(self.block(f"with registers({', '.join(options)})"))
+            self._nest(tile)
+            if tile.epilogue:
+                self._nest(Tile(tile.epilogue.targets, tile.epilogue.values, tile.spatial))
+
+    def _nest(self, tile: Tile) -> None:
+        with ExitStack() as blocks:
             for loop in tile.reduction + tile.spatial:
                 values = f"{LOOP_FUNCTIONS[loop.kind]}({self.dim(loop.axis.extent)})"
                 blocks.enter_context(self.block(f"for {self.names(loop.axis)} in {values}"))

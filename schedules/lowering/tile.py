@@ -25,6 +25,14 @@ class Fetch:
     offset: Dim
 
 
+@dataclass(frozen=True)
+class Epilogue:
+    """What is stored in place of a tile's results, for which the tile's own targets stand in `values`."""
+
+    targets: tuple[Load, ...]
+    values: tuple[Expr, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Tile(Stmt):
     """A register tile: for each point of `spatial`, `values` reduced over `reduction` go to `targets`.
@@ -46,6 +54,7 @@ class Tile(Stmt):
     fetches: tuple[Fetch, ...] = ()
     intrinsic: Intrinsic | None = None
     operands: tuple[Expr, ...] = ()
+    epilogue: Epilogue | None = None
 
     @property
     def group(self) -> TileLoop | None:

@@ -20,7 +20,7 @@ def arrange_data(
     assert tile is not None
     form, every_form = tile.form, forms(stage, sch.target)
     packing = "none"
-    if any(other.packable for other in every_form):
+    if any(other.strided or (other.packable and not facts.is_window) for other in every_form):
         packing = ask("pack", ("none", *LEVELS), "task" if every_form[0].strided else "none")
     amounts = _padding(facts, form)
     may_pad = is_einsum(stage) and any(any(_padding(facts, other)) for other in every_form)
@@ -28,12 +28,8 @@ def arrange_data(
         amounts = [0] * len(amounts)
     weights = [access.buffer for access in facts.reads if access.buffer.constant]
     # Hexagon's generator drops prefetches, so there the decision would only repeat candidates.
-    if (
-        facts.is_contraction
-        and weights
-        and not sch.target.is_hexagon
-        and ask("prefetch", (False, True), True)
-    ):
+    streams = facts.is_contraction and not facts.is_window and not sch.target.is_hexagon
+    if streams and weights and ask("prefetch", (False, True), True):
         member.prefetched = weights
 
     for access in facts.reads:

@@ -100,6 +100,18 @@ class Profile:
         loads = 0 if self.is_contraction else len(self.reads) / self.copies + 1
         return math.prod(self.extents) * (self.operations + loads)
 
+    @functools.cached_property
+    def is_window(self) -> bool:
+        """Whether every reduction axis slides along a spatial one, as in pooling or a depthwise layer."""
+        sliding = {
+            axis
+            for access in self.reads
+            for terms in access.dims
+            if any(other < self.spatial for other, _ in terms)
+            for axis, _ in terms
+        }
+        return all(n in sliding or extent == 1 for n, extent in enumerate(self.extents) if n >= self.spatial)
+
     @property
     def copies(self) -> int:
         return 1 if self.selector is None else self.extents[self.selector]
@@ -137,6 +149,8 @@ def profile(stage: Stage, target: Target) -> Profile:
 def _instructions(node: Expr) -> int:
     if not isinstance(node, Apply):
         return 0
+    if node.op == "guard" or (node.op in ("and", *expr.COMPARISONS) and not expr.loads_in(node)):
+        return 0  # Guards on indices are mostly settled when a tile is unrolled.
     library = node.op == "pow" or node.op in expr.FLOAT_FUNCTIONS - _NATIVE_FUNCTIONS
     return _INSTRUCTIONS.get(node.op, _LIBRARY_CALL if library else 1)
 

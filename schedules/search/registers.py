@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tracetune.base.target import Target
+from tracetune.ir import symbolic
 from tracetune.ir.loop.kernel import Stage
 from tracetune.schedules.intrinsics import Intrinsic, intrinsics_for
 from tracetune.schedules.primitives.tensorize import match_operands
@@ -22,6 +24,7 @@ Ask = Callable[[str, Sequence[Any], Any], Any]
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 24, 28)
 VECTORS = (1, 2, 3, 4, 5, 6, 8)
 _SHORTEST_REDUCTION_BLOCK = 48
+_WIDEST_WINDOW, _LARGEST_WINDOW = 7, 9  # that are unrolled: a row of one, and all of it
 
 
 @dataclass(frozen=True)
@@ -142,9 +145,8 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
     most_vectors = max(-(-facts.extents[choice.vector] // lanes) for choice in choices)
     needed = -(-facts.extents[form.vector] // lanes)
     if not facts.reduces:
-        vectors = ask(
-            "vectors", _up_to((1, 2, 4), most_vectors), 1 if form.rows else 4 if facts.operations < 40 else 2
-        )
+        usual = 1 if form.rows else 4 if facts.operations < 40 else 2
+        vectors = ask("vectors", _up_to((1, 2, 4, 8), most_vectors), usual)
         tile = RegisterTile(form, min(vectors, needed) * lanes)
         if form.rows:
             tile.rows_axis, tile.rows = (
@@ -181,12 +183,11 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
             if target.is_hexagon:
                 tile.rows = rows_within_blocks(facts, tile.rows_axis, tile.rows)
     if terms := facts.extents[facts.spatial :]:
-        window = terms[-1] if terms[-1] <= 7 else 1
-        tile.unroll = ask(
-            "unroll",
-            _up_to(tuple(sorted({1, 2, 4, window})), terms[-1]),
-            1 if facts.is_contraction and form.packable else window,
-        )
+        window = terms[-1] if terms[-1] <= _WIDEST_WINDOW else 1
+        unrolls = _up_to(tuple(sorted({1, 2, 4, window})), terms[-1])
+        if len(terms) == 2 and 1 < window < math.prod(terms) <= _LARGEST_WINDOW:
+            unrolls = (*unrolls, math.prod(terms))
+        tile.unroll = ask("unroll", unrolls, 1 if form.intrinsic and form.packable else window)
         if facts.is_contraction and max(terms) >= 2 * _SHORTEST_REDUCTION_BLOCK:
             counts = _up_to((1, 2, 3, 4, 6, 8, 12, 16, 24, 32), max(terms) // _SHORTEST_REDUCTION_BLOCK)
             tile.reduction_blocks = ask("reduction_blocks", counts, 1)
@@ -225,17 +226,24 @@ def apply_tile(sch: Schedule, block: Block, loops: Sequence[Loop | None], tile: 
     rows = carve(tile.rows_axis, tile.rows)
     group = carve(form.group_axis, form.intrinsic.group) if form.intrinsic and vector else []
     reducing = [axis for axis in outer if axis >= spatial]
-    unrolled = carve(reducing[-1], tile.unroll) if reducing and reducing[-1] != form.vector else []
+    unrolled: list[Loop] = []
+    copies = tile.unroll
+    for axis in reversed(reducing):
+        if axis == form.vector or copies <= 1:
+            break
+        extent = max(symbolic.evaluate(outer[axis].extent(), {}), 1)
+        unrolled[:0] = carve(axis, min(copies, extent))
+        copies //= extent
     blocks: list[Loop] = []
     if tile.reduction_blocks > 1:
-        extents = {axis: int(str(outer[axis].extent())) for axis in reducing}
+        extents = {axis: symbolic.evaluate(outer[axis].extent(), {}) for axis in reducing}
         longest = max(extents, key=extents.__getitem__)
         blocked, outer[longest] = sch.split(
             outer[longest], (None, max(1, -(-extents[longest] // tile.reduction_blocks)))
         )
         blocks.append(blocked)
 
-    tiled = [form.vector, tile.rows_axis][:: -1 if tile.rows_outside else 1]
+    tiled = [tile.rows_axis, form.vector] if tile.rows_outside else [form.vector, tile.rows_axis]
     plain = [loop for axis, loop in outer.items() if axis < spatial and axis not in tiled]
     stepping = [outer[axis] for axis in tiled if axis is not None and axis in outer and axis < spatial]
     if not reducing and form.vector in outer:

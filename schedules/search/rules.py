@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tracetune.base.target import Target
+from tracetune.ir import symbolic
 from tracetune.ir.loop.kernel import Kernel, Stage
 from tracetune.schedules.records import Block, Loop
 from tracetune.schedules.schedule import Schedule
@@ -29,6 +31,7 @@ from tracetune.schedules.search.tiling import tile_group
 
 _TUNED_SHARE = 0.03  # of a kernel's work, below which a stage keeps its default loops
 _TASKS_PER_THREAD = 4
+_LONGEST_EPILOGUE = 12  # instructions that are worth repeating for every register of a tile
 
 
 class Rules:
@@ -91,9 +94,11 @@ class Rules:
                     Form(facts.spatial - 1, ()), facts.lanes, facts.selector, facts.copies
                 )
             if not group.follows_tiles(position):
-                choice = asker(position)("level", LEVELS if facts.reduces else (*LEVELS, "inline"), "kernel")
+                usual = "inline" if _is_padding_of_stencil(group, position, self.target) else "kernel"
+                choice = asker(position)("level", LEVELS if facts.reduces else (*LEVELS, "inline"), usual)
                 member.level = LEVELS.index(choice) if choice in LEVELS else KERNEL
-                inlined += [member] * (choice == "inline")
+                if choice == "inline":
+                    inlined.append(member)
         root, main = members[group.root], members[group.main]
         others = [member for member in members.values() if member is not root]
         for position, member in members.items():
@@ -102,10 +107,16 @@ class Rules:
                     others.append(root)
                     root = copy
         for member in inlined:
+            readers = sch.consumers(member.block)
             sch.compute_inline(member.block)
+            for tile in (other.tile for other in members.values() if other.block in readers):
+                if tile and tile.form.group_axis is None:  # An intrinsic takes plain loads.
+                    tile.form = replace(tile.form, intrinsic=None)
             others.remove(member)
 
         tiling = tile_group(sch, group, root, main, self.threads, asker(group.main))
+        if tiling.is_one_register_tile and not self.target.is_hexagon:
+            root.tile = _tile_of_epilogue(group, root, main) or root.tile
         levels = {root.block: TILE}
         for member in sorted(others, key=lambda member: -sch.blocks.index(member.block)):
             outermost = min([levels[consumer] for consumer in sch.consumers(member.block)], default=KERNEL)
@@ -138,7 +149,34 @@ class Rules:
         outside = apply_tile(sch, member.block, loops, member.tile)
         if not (shared and outside and facts.work >= PARALLEL_WORK):
             return outside
-        if math.prod([int(str(loop.extent())) for loop in outside[:-1]]) >= _TASKS_PER_THREAD * self.threads:
+        if (
+            math.prod(symbolic.evaluate(loop.extent(), {}) for loop in outside[:-1])
+            >= _TASKS_PER_THREAD * self.threads
+        ):
             outside.pop()
         sch.parallel(sch.fuse(*outside) if len(outside) > 1 else outside[0])
         return []
+
+
+def _tile_of_epilogue(group: Group, root: Member, main: Member) -> RegisterTile | None:
+    """The main stage's register tile, if the root can work on its results while they are in it."""
+    facts, tile = group.facts[group.root], main.tile
+    if root is main or tile is None or root.tile is None or tile.reduction_blocks > 1:
+        return None
+    own = {axis: root_axis for root_axis, axis in group.shared[group.main].items()}
+    if facts.reduces or facts.operations > _LONGEST_EPILOGUE or root.tile.form.rows:
+        return None
+    if own.get(tile.form.vector) != root.tile.form.vector or tile.rows_axis not in (None, *own):
+        return None
+    return RegisterTile(
+        root.tile.form, tile.width, None if tile.rows_axis is None else own[tile.rows_axis], tile.rows
+    )
+
+
+def _is_padding_of_stencil(group: Group, position: int, target: Target) -> bool:
+    """Whether a stage only copies, for a window that would gain nothing by the copy."""
+    facts, main = group.facts[position], group.facts[group.main]
+    if target.is_hexagon or facts.reduces or len(facts.reads) != 1 or facts.operations >= 1:
+        return False
+    is_float = main.write.buffer.dtype.is_float
+    return is_float and main.reduces and main.is_window and facts.reads[0].strides[-1] == 1

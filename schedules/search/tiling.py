@@ -32,6 +32,7 @@ class Tiling:
     inner: list[Loop | None]
     tiles: list[tuple[int, Loop]]
     axes: list[int]
+    is_one_register_tile: bool
 
     def advancing(self, main: Member, access: Access, own: list[Loop]) -> Loop | None:
         """The innermost loop that moves the main block on to another part of an operand."""
@@ -61,7 +62,7 @@ def tile_group(sch: Schedule, group: Group, root: Member, main: Member, threads:
     inner: list[Loop | None] = list(sch.get_loops(root.block))
     tasks: list[Loop] = []
     tiles: list[tuple[int, Loop]] = []
-    task_count = 1
+    task_count, is_one_register_tile = 1, True
     weights = (read.buffer for read in group.facts[group.main].reads if read.buffer.constant)
     streams = contracts and any(at_most(sch.target.l2_bytes // 4, w.size * w.dtype.bytes) for w in weights)
     for axis in axes:
@@ -74,6 +75,7 @@ def tile_group(sch: Schedule, group: Group, root: Member, main: Member, threads:
                 usual = ALL  # so that the root's own vectors are full
             size *= min(ask(f"tile{axis}", _counts_below(extent), usual), -(-extent // size))
             count = -(-extent // size)
+            is_one_register_tile &= size == units[axis]
             # A task that runs through all the rows reads its part of the other operand only once.
             enough = task_count >= _PLENTY_OF_TASKS * threads
             usual = (
@@ -98,16 +100,17 @@ def tile_group(sch: Schedule, group: Group, root: Member, main: Member, threads:
     task = sch.fuse(*tasks) if len(tasks) > 1 else tasks[0] if tasks else None
     if task is not None and parallel:
         sch.parallel(task)
-    return Tiling(
-        parallel, [None, task, tiles[-1][1] if tiles else task], inner, tiles, [shared[a] for a in axes]
-    )
+    sites = [None, task, tiles[-1][1] if tiles else task]
+    return Tiling(parallel, sites, inner, tiles, [shared[a] for a in axes], is_one_register_tile)
 
 
 def _axis_order(group: Group, vector: int | None, ask: Ask) -> list[int]:
     """As the main stage has them, or with its vector axis outside all but the batch axes."""
     facts, shared = group.facts[group.main], group.shared[group.main]
     axes = sorted(group.tile_axes, key=shared.__getitem__)
-    if not (facts.is_contraction and len(axes) > 1 and ask("vector_outside", (False, True), True)):
+    if not (
+        facts.is_contraction and len(axes) > 1 and ask("vector_outside", (False, True), not facts.is_window)
+    ):
         return axes
     if vector is None:
         return axes

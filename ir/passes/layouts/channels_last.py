@@ -37,7 +37,7 @@ def channels_last(module: Module) -> Module:
     Parameters, results and whatever else a kernel does not both write and read keep their layout.
     """
     values = (value for function in module.functions.values() for value in walk(function))
-    if not any(isinstance(value, OpCall) and CHANNELS_FIRST.get(value.op.name) for value in values):
+    if not any(map(_mixes_channels, values)):
         return module
     if choose("conv.layout", ("channels_last", "channels_first")) == "channels_first":
         return module
@@ -49,6 +49,14 @@ def channels_last(module: Module) -> Module:
         for name, function in module.functions.items()
     }
     return replace(module, functions=functions)
+
+
+def _mixes_channels(value: Value) -> bool:
+    """Layers that keep channels apart vectorise along rows as well, which saves two transposes."""
+    if not (isinstance(value, OpCall) and CHANNELS_FIRST.get(value.op.name)):
+        return False
+    weight = getattr(value.args[1].type, "shape", None)
+    return not (value.op.name == "conv" and value.attrs.get("groups", 1) > 1 and weight and weight[1] == 1)
 
 
 def _movable(function: Function, layouts: Layouts) -> set[Var]:
