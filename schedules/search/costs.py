@@ -8,12 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tracetune.ir import symbolic
+from tracetune.ir.loop.expr import Buffer, Expr
 from tracetune.ir.loop.kernel import Stage
 from tracetune.ir.loop.stmt import LoopKind
 from tracetune.schedules.records import Block, Layout, Loop
 from tracetune.schedules.search import hexagon
 from tracetune.schedules.search.profile import Access, Profile, profile
 from tracetune.schedules.state import ScheduleState
+
+Dims = tuple[tuple[tuple[int, int], ...], ...]
 
 # A generic core, in cycles and in bytes a cycle.
 _PORTS = 2
@@ -135,10 +139,10 @@ class _Model:
             source = block.site.block
             access = next(a for a in self.facts(block).reads if a.buffer in source.stage.outputs)
             dims = tuple(((access.bare.index(axis), 1),) for axis in range(len(access.bare)))
-            return source, functools.partial(_needed, dims, extents)
+            return source, functools.partial(_needed, dims, (0,) * len(dims), extents)
         source = self.schedule.consumers(block)[0]
-        access = next(a for a in self.facts(source).reads if a.buffer in block.stage.outputs)
-        return source, functools.partial(_needed, access.dims, extents)
+        dims, spreads = _reach(self.facts(source), block.stage.outputs)
+        return source, functools.partial(_needed, dims, spreads, extents)
 
     def _share(self, block: Block, parallel: Loop) -> list[float]:
         """What one thread covers: each takes a contiguous run of the parallel loop."""
@@ -288,10 +292,22 @@ class _Model:
         return moved
 
 
-def _needed(
-    dims: Sequence[Sequence[tuple[int, int]]], extents: Sequence[int], cover: list[float]
-) -> list[float]:
-    sizes = [1 + sum([step * (cover[axis] - 1) for axis, step in terms]) for terms in dims]
+@functools.lru_cache(maxsize=1024)
+def _reach(reader: Profile, buffers: tuple[Buffer, ...]) -> tuple[Dims, tuple[int, ...]]:
+    """What moves each dimension of a producer's results, and how far apart the reader's loads lie in it."""
+    accesses = [access for access in reader.reads if access.buffer in buffers]
+    shifts = [
+        [0 if isinstance(index, Expr) else symbolic.terms_of(index).get((), 0) for index in indices]
+        for indices in zip(*(access.load.indices for access in accesses), strict=True)
+    ]
+    return accesses[0].dims, tuple(max(along) - min(along) for along in shifts)
+
+
+def _needed(dims: Dims, spreads: Sequence[int], extents: Sequence[int], cover: list[float]) -> list[float]:
+    sizes = [
+        1 + spread + sum([step * (cover[axis] - 1) for axis, step in terms])
+        for terms, spread in zip(dims, spreads, strict=True)
+    ]
     return [*map(min, sizes, extents), *extents[len(dims) :]]
 
 

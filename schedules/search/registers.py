@@ -175,7 +175,7 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
         longest = max(facts.extents[axis] for choice in choices for axis in choice.rows)
         # An HVX sum across lanes is a long chain of single instructions, which other rows fill in.
         chains = 8 if target.is_hexagon and along_reduction else max(1, 4 // vectors)
-        usual = min(fitting, 12 if facts.is_contraction else chains)
+        usual = min(fitting, 7 if facts.is_window else 12 if facts.is_contraction else chains)
         rows = ask("rows", _up_to(ROWS if facts.is_contraction else (1, 2, 4, 8), longest), usual)
         if form.rows:
             tile.rows_axis = form.rows[min(which, len(form.rows) - 1)]
@@ -187,7 +187,8 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
         unrolls = _up_to(tuple(sorted({1, 2, 4, window})), terms[-1])
         if len(terms) == 2 and 1 < window < math.prod(terms) <= _LARGEST_WINDOW:
             unrolls = (*unrolls, math.prod(terms))
-        tile.unroll = ask("unroll", unrolls, 1 if form.intrinsic and form.packable else window)
+        usual = unrolls[-1] if facts.is_window else 1 if facts.is_contraction and form.packable else window
+        tile.unroll = ask("unroll", unrolls, usual)
         if facts.is_contraction and max(terms) >= 2 * _SHORTEST_REDUCTION_BLOCK:
             counts = _up_to((1, 2, 3, 4, 6, 8, 12, 16, 24, 32), max(terms) // _SHORTEST_REDUCTION_BLOCK)
             tile.reduction_blocks = ask("reduction_blocks", counts, 1)

@@ -53,6 +53,7 @@ class Tiling:
 def tile_group(sch: Schedule, group: Group, root: Member, main: Member, threads: int, ask: Ask) -> Tiling:
     extents, shared = group.facts[group.root].extents, group.shared[group.main]
     contracts = group.facts[group.main].is_contraction
+    is_window = group.facts[group.main].reduces and group.facts[group.main].is_window
     parallel = threads > 1 and ask("parallel", (False, True), group.work >= PARALLEL_WORK)
     vector = next((a for a in group.tile_axes if main.tile and shared[a] == main.tile.form.vector), None)
     axes = _axis_order(group, vector, ask)
@@ -70,7 +71,7 @@ def tile_group(sch: Schedule, group: Group, root: Member, main: Member, threads:
         assert loop is not None
         if extent > 1:
             last = axis == axes[-1]
-            usual: float = max(1, _TILE_WORK / tile_work) if last and not contracts else 1
+            usual: float = max(1, _TILE_WORK / tile_work) if last and not (contracts or is_window) else 1
             if root.tile is not None and axis == root.tile.form.vector != vector:
                 usual = ALL  # so that the root's own vectors are full
             size *= min(ask(f"tile{axis}", _counts_below(extent), usual), -(-extent // size))
@@ -81,6 +82,8 @@ def tile_group(sch: Schedule, group: Group, root: Member, main: Member, threads:
             usual = (
                 ALL if not (last and contracts) else 1 if enough else threads // math.gcd(task_count, threads)
             )
+            if is_window and axis != axes[0]:
+                usual = 1 if enough else ALL
             if streams and axis != vector and vector == axes[-1]:
                 usual = max(1, threads // task_count)  # each thread takes its rows through all the weights
             elif streams and axis == vector:

@@ -52,6 +52,21 @@ def test_live_blocks_never_overlap_at_any_size(seed):
             assert end <= value(reserve.shared) + threads * value(reserve.per_thread)
 
 
+def test_tensors_take_over_from_those_of_their_size_within_a_budget():
+    def offsets_and_total(lengths):
+        operands = [(vm.Operand(vm.Register(n), "int8", ()),) for n in range(len(lengths))]
+        launches = [
+            Launch(vm.CallKernel("", 0, read, written, (), None), (Need(length, length),), Need(0, 0), 0)
+            for read, written, length in zip([(), *operands], operands, lengths, strict=False)
+        ]
+        reserve, *calls = plan(Run(tuple(launches)), (), Sizes("main", itertools.count()))
+        return [call.outputs[0].place.offset for call in calls], reserve.shared
+
+    offsets, total = offsets_and_total([1024, 512, 256] * 4)
+    assert offsets == offsets[:3] * 4 and total == 1024 + 512 + 256
+    assert offsets_and_total([128 * n for n in range(200, 0, -1)])[1] <= 7 * 128 * 200
+
+
 def chain(length, size):
     return f"def main(x: float32[{size}]):\n" + " x = -x\n" * length + " return x"
 

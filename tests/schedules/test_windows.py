@@ -1,0 +1,109 @@
+"""Windows whose padding is inlined, and results that are finished in registers."""
+
+import random
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from scheduled import compiled
+
+from tracetune.base.dtypes import DType
+from tracetune.base.target import Target
+from tracetune.ir.loop.define import compute, define, reduce
+from tracetune.ir.loop.expr import Buffer, apply
+from tracetune.ir.ops.scalars import load_or
+from tracetune.ir.symbolic import Symbol
+from tracetune.schedules.schedule import Schedule
+from tracetune.schedules.search.space import Space
+
+F32 = DType.FLOAT32
+
+
+def layer(kind, order, height, width, channels, taps, stride):
+    """Depthwise or max pooling, and then a bias and a ReLU. `order` places (y, x, channel) in memory."""
+    edge = taps // 2
+
+    def stored(*dims):
+        return tuple(dims[n] for n in order)
+
+    def named(indices):
+        return tuple(indices[order.index(n)] for n in range(3))
+
+    def definition(x, w, bias):
+        def pad(*i):
+            y, z, c = named(i)
+            return load_or(x, stored(y - edge, z - edge, c), 0 if kind == "sum" else -np.inf)
+
+        padded = compute(stored(height + 2 * edge, width + 2 * edge, channels), pad)
+
+        def term(*i):
+            (y, z, c), (r, s) = named(i), i[3:]
+            value = padded[stored(y * stride + r, z * stride + s, c)]
+            return value * w[r, s, c] if kind == "sum" else value
+
+        shape = stored((height + stride - 1) // stride, (width + stride - 1) // stride, channels)
+        total = reduce(kind, shape, (taps, taps), term)
+        return compute(shape, lambda *i: apply("max", total[i] + bias[named(i)[2]], 0.0))
+
+    shapes = stored(height, width, channels), (taps, taps, channels), (channels,)
+    return define(definition, [Buffer(f"x{n}", shape, F32, n > 0) for n, shape in enumerate(shapes)])
+
+
+def in_numpy(kind, x, w, bias, stride):
+    taps = len(w)
+    padded = np.pad(x, [(taps // 2,) * 2] * 2 + [(0, 0)], constant_values=0 if kind == "sum" else -np.inf)
+    windows = sliding_window_view(padded, (taps, taps), (0, 1))[::stride, ::stride]
+    total = (windows * w.transpose(2, 0, 1)).sum((3, 4)) if kind == "sum" else windows.max((3, 4))
+    return np.maximum(total + bias, 0)
+
+
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_inlined_padding_equals_numpy_at_any_height(seed):
+    rng, data = random.Random(seed), np.random.default_rng(seed)
+    kind, order = rng.choice(("sum", "sum", "max")), rng.choice(((0, 1, 2), (2, 0, 1)))
+    width, channels, taps, stride = map(rng.choice, ((1, 7, 19), (3, 16, 37), (3, 3, 5), (1, 1, 2)))
+    kernel = layer(kind, order, Symbol("height"), width, channels, taps, stride)
+    target = Target.parse(rng.choice(("x86-64-v3", "x86-64-v4", "aarch64")))
+    space = Space(kernel.specialize([9]), target, 2)
+    knobs = {name: rng.choice(space.knobs.get(name, [1])) for name in ("vectors", "rows_axis", "unroll")}
+    tuned = space.schedule(space.point_near({"stage0.level": "inline", "rows": 3, **knobs}))
+    call = compiled(tuned.trace.replay(kernel, target), {(9,): tuned})
+    for height in (9, 1, 4):
+        shapes = (height, width, channels), (taps, taps, channels), channels
+        x, w, bias = (data.standard_normal(shape, np.float32) for shape in shapes)
+        # Zero times this is NaN, so a row of padding cannot just be passed over.
+        w[0, 1, 0] = np.inf
+        (result,) = call([x.transpose(order), w, bias], [height], 2, at_start=height == 4)
+        np.testing.assert_allclose(result, in_numpy(kind, x, w, bias, stride).transpose(order), 1e-5, 1e-5)
+
+
+def test_the_default_window_needs_no_buffer_of_its_own():
+    space = Space(layer("sum", (0, 1, 2), 14, 14, 64, 3, 1), Target.parse("x86-64-v4"), 2)
+    assert ": float32[" not in str(space.schedule(space.default())).partition("\n")[2]
+
+
+@pytest.mark.parametrize("trailing", [False, True])
+def test_a_reader_with_the_same_tile_finishes_it_in_registers(trailing):
+    def definition(a, b):
+        product = reduce("sum", (a.shape[0], 37), (5,), lambda i, j, k: a[i, k] * b[k, j], "product")
+        return compute(product.shape, lambda i, j: apply("max", product[i, j], 0.0), "relu")
+
+    def tile(block):
+        i, j, *k = sch.get_loops(block)
+        (tall, rows), (wide, lanes) = sch.split(i, [None, 3]), sch.split(j, [None, 16])
+        sch.reorder(tall, wide, *k, rows, lanes)
+        sch.unroll(rows)
+        sch.vectorize(lanes)
+        return wide
+
+    sch = Schedule(define(definition, [Buffer("a", (Symbol("m"), 5), F32), Buffer("b", (5, 37), F32)]))
+    product, relu = sch.get_block("product"), sch.get_block("relu")
+    sites = tile(product), tile(relu)
+    if trailing:
+        sch.reverse_compute_at(relu, sites[0])
+    else:
+        sch.compute_at(product, sites[1])
+    assert "product: float32" not in str(sch)
+    a, b = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((8, 5), (5, 37)))
+    np.testing.assert_allclose(compiled(sch)([a, b], [8])[0], np.maximum(a @ b, 0), 1e-5, 1e-5)
