@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from tracetune.base.target import host
+from tracetune.base.target import Target, host
 from tracetune.codegen.llvm.builder import FunctionBuilder, ModuleBuilder, Value, Values, i64
 from tracetune.codegen.llvm.machine import compile_object
 from tracetune.runtime.native import Library, aligned_bytes
@@ -22,9 +22,9 @@ _SAMPLE_SECONDS = 0.01
 Step = Callable[[FunctionBuilder, Value, Value], Value]
 
 
-def fma_peak(threads: int, samples: int = 20) -> float:
-    """Float32 operations a second, a multiply-add counting as two."""
-    lanes = host().vector_bytes // 4
+def fma_peak(threads: int, samples: int = 20, target: Target | None = None) -> float:
+    """Float32 operations a second, a multiply-add counting as two, with vectors as wide as the target's."""
+    lanes = (target or host()).vector_bytes // 4
 
     def step(code: FunctionBuilder, total: Value, operand: Value) -> Value:
         # The product depends on the chain, or a CPU without FMA would compute it once.

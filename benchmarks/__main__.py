@@ -1,7 +1,8 @@
 """Times tracetune beside ONNX Runtime and OpenVINO, and prints Markdown.
 
 A CASE is a name from --list, the start of one before a dash (`conv`), a pattern (`'*x768*'`), or one of
-the groups `operators`, `models`, `more_models` and `database`. The default is operators and models.
+the groups `operators`, `more_operators`, `models`, `more_models` and `database`. The default is
+operators and models.
 """
 
 from __future__ import annotations
@@ -18,12 +19,17 @@ from benchmarks.case import Case
 from benchmarks.comparison import TUNED, UNTUNED, CommandFailed, Comparison, Settings
 from benchmarks.limit import Machine
 from benchmarks.models import MODELS, MORE_MODELS
-from benchmarks.operators import OPERATORS
+from benchmarks.operators import MORE_OPERATORS, OPERATORS
 from tracetune import timing
 from tracetune.base.target import thread_count
 
-GROUPS = {"operators": OPERATORS, "models": MODELS, "more_models": MORE_MODELS}
-TUNING_SECONDS = {"operators": 20.0, "models": 60.0, "more_models": 60.0}
+GROUPS = {
+    "operators": OPERATORS,
+    "more_operators": MORE_OPERATORS,
+    "models": MODELS,
+    "more_models": MORE_MODELS,
+}
+TUNING_SECONDS = {"operators": 20.0, "more_operators": 20.0, "models": 60.0, "more_models": 60.0}
 PEERS = {loader.__name__: name for name, loader in engines.PEERS.items()}
 
 

@@ -31,8 +31,8 @@ def print_machine(machine: Machine) -> None:
 class ComparisonTable:
     def __init__(self, title: str, peers: Sequence[str]) -> None:
         self._peers = peers
-        self._leads: list[float] = []
-        figures = ["best peer / ours", "share of limit", "trials/s", "untuned build"]
+        self._ratios: list[tuple[float, float, float]] = []
+        figures = ["best peer / ours", "share of limit", "share of goal", "trials/s", "untuned build"]
         print_headings(title, ["case", TUNED, UNTUNED, *peers, *figures])
 
     def add(self, row: Row) -> None:
@@ -41,14 +41,21 @@ class ComparisonTable:
             for name in (TUNED, UNTUNED, *self._peers)
         ]
         name = TUNED if TUNED in row.seconds else UNTUNED
+        ours, lead, of_goal = row.seconds[name], "-", "-"
         rivals = [row.seconds[peer] for peer in self._peers if peer not in row.wrong]
-        lead = min(rivals) / row.seconds[name] if rivals and name not in row.wrong else None
-        self._leads += [lead] if lead else []
+        if rivals and name not in row.wrong:
+            best = min(rivals)
+            goal = best / 2 if best / 2 >= row.limit else row.limit / 0.9
+            self._ratios.append((best / ours, best / row.seconds[UNTUNED], goal / ours))
+            lead, of_goal = ratio(best / ours), f"{goal / ours:.0%}"
         rate = "-" if row.trials_per_second is None else f"{row.trials_per_second:.1f}"
-        share = f"{row.limit / row.seconds[name]:.0%}"
-        print_row([row.name, *times, ratio(lead), share, rate, cost(row.untuned_build_seconds)])
+        share = f"{row.limit / ours:.0%}"
+        print_row([row.name, *times, lead, share, of_goal, rate, cost(row.untuned_build_seconds)])
 
     def finish(self) -> None:
-        if len(self._leads) > 1:
-            mean = ratio(statistics.geometric_mean(self._leads))
-            print(f"\nGeometric mean of {len(self._leads)} cases over the best peer: {mean}.")
+        if len(self._ratios) > 1:
+            lead, untuned, of_goal = map(statistics.geometric_mean, zip(*self._ratios, strict=True))
+            print(
+                f"\nGeometric means: {ratio(lead)} the best peer ({ratio(untuned)} untuned), "
+                f"and {of_goal:.0%} of the goal."
+            )

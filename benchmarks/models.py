@@ -1,4 +1,4 @@
-"""Whole models at batch 1. Those that come from PyTorch are exported once, into a cache folder."""
+"""Whole models. Those that come from PyTorch are exported once, into a cache folder."""
 
 from __future__ import annotations
 
@@ -17,21 +17,23 @@ from tracetune.peer import onnxruntime_session
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tracetune-benchmarks"
 
 
-def _tokens(length: int) -> Arrays:
-    ids = np.random.default_rng(length).integers(1000, 30000, (1, length))
+def _tokens(length: int, batch: int = 1) -> Arrays:
+    ids = np.random.default_rng(length).integers(1000, 30000, (batch, length))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
-def _image() -> Arrays:
-    return {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
+def _image(batch: int = 1) -> Arrays:
+    return {"pixel_values": np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)}
 
 
-def minilm(file: str, lengths: list[int], tolerance: float, folder: Path) -> Prepared:
+def minilm(file: str, lengths: list[int], tolerance: float, folder: Path, batch: int = 1) -> Prepared:
     from huggingface_hub import hf_hub_download
 
     path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
-    inputs = {f"{n} tokens": _tokens(n) | {"token_type_ids": np.zeros((1, n), np.int64)} for n in lengths}
-    return Prepared(path, inputs, {"batch_size": [1], "sequence_length": lengths}, tolerance=tolerance)
+    inputs = {
+        f"{n} tokens": _tokens(n, batch) | {"token_type_ids": np.zeros((batch, n), np.int64)} for n in lengths
+    }
+    return Prepared(path, inputs, {"batch_size": [batch], "sequence_length": lengths}, tolerance=tolerance)
 
 
 def distilbert() -> Any:
@@ -76,7 +78,9 @@ def t5_encoder() -> Any:
 
 def exported(make: Callable[[], Any], example: Callable[[], Arrays], folder: Path) -> Prepared:
     inputs = example()
-    return Prepared(_cached(make.__name__, folder, lambda path: _export(make(), inputs, path)), {"": inputs})
+    batch = len(next(iter(inputs.values())))
+    name = make.__name__ if batch == 1 else f"{make.__name__}_batch{batch}"
+    return Prepared(_cached(name, folder, lambda path: _export(make(), inputs, path)), {"": inputs})
 
 
 def gpt2(folder: Path) -> Prepared:
@@ -173,6 +177,8 @@ MODELS = [
     Case("mobilenetv2", partial(exported, mobilenetv2, _image)),
 ]
 MORE_MODELS = [
+    Case("minilm_batch8", partial(minilm, "model.onnx", [64], 1e-4, batch=8)),
+    Case("mobilenetv2_batch8", partial(exported, mobilenetv2, partial(_image, 8))),
     Case("vit", partial(exported, vit, _image)),
     Case("gpt2", gpt2),
     Case("t5_encoder", partial(exported, t5_encoder, partial(_tokens, 128))),

@@ -64,6 +64,10 @@ def conv(
     return _save(folder, nodes, {"x": _normal(1, channels, size, size)}, weights)
 
 
+def depthwise(size: int, channels: int, kernel: int, stride: int, folder: Path) -> Prepared:
+    return conv(size, channels, channels, kernel, stride, folder, groups=channels)
+
+
 def softmax(rows: int, columns: int, folder: Path) -> Prepared:
     return _save(folder, [helper.make_node("Softmax", ["x"], ["y"])], {"x": _normal(rows, columns)}, {})
 
@@ -106,8 +110,25 @@ OPERATORS = [
     _case(conv, 14, 256, 256, 3, 1),
     _case(conv, 28, 512, 128, 1, 1),
     _case(conv, 224, 3, 64, 7, 2),
-    Case("depthwise-56x144x3x1", partial(conv, 56, 144, 144, 3, 1, groups=144)),
+    _case(depthwise, 56, 144, 3, 1),
     _case(softmax, 1536, 128),
     _case(layer_norm, 128, 768),
     _case(matmul_integer, 128, 768, 768),
+]
+# Other sizes of the same families. The estimate's prices were not fitted to these.
+MORE_OPERATORS = [
+    _case(dense, 8, 2304, 768),
+    _case(dense, 197, 768, 3072),
+    _case(dense, 300, 100, 60),
+    Case("matmul-384x512x256", partial(matmul, (), 384, 512, 256)),
+    Case("matmul-8x197x64x197", partial(matmul, (8,), 197, 64, 197)),
+    _case(conv, 40, 96, 96, 3, 1),
+    _case(conv, 56, 64, 128, 3, 2),
+    _case(conv, 56, 32, 192, 1, 1),
+    _case(depthwise, 112, 96, 3, 2),
+    _case(depthwise, 14, 480, 5, 1),
+    _case(softmax, 64, 1000),
+    _case(softmax, 2364, 197),
+    _case(layer_norm, 3136, 96),
+    _case(matmul_integer, 50, 1000, 300),
 ]

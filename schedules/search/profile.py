@@ -90,6 +90,8 @@ class Profile:
     registers: int
     reduces: bool
     is_contraction: bool
+    multiplies: bool
+    is_guarded: bool
     operations: float
     reads: tuple[Access, ...]
     write: Access
@@ -101,16 +103,18 @@ class Profile:
         return math.prod(self.extents) * (self.operations + loads)
 
     @functools.cached_property
+    def slides(self) -> list[tuple[int, int, int]]:
+        """For each dimension that a window slides along: the spatial axis, its stride, and the tap."""
+        pairs = (sorted(terms) for access in self.reads for terms in access.dims if len(terms) == 2)
+        return [(place, stride, tap) for (place, stride), (tap, _) in pairs if place < self.spatial <= tap]
+
+    @functools.cached_property
     def is_window(self) -> bool:
-        """Whether every reduction axis slides along a spatial one, as in pooling or a depthwise layer."""
-        sliding = {
-            axis
-            for access in self.reads
-            for terms in access.dims
-            if any(other < self.spatial for other, _ in terms)
-            for axis, _ in terms
-        }
-        return all(n in sliding or extent == 1 for n, extent in enumerate(self.extents) if n >= self.spatial)
+        """Whether it reduces over nothing but a window, as pooling and depthwise layers do."""
+        taps = {tap for _, _, tap in self.slides}
+        return bool(taps) and all(
+            n in taps or self.extents[n] == 1 for n in range(self.spatial, len(self.extents))
+        )
 
     @property
     def copies(self) -> int:
@@ -124,6 +128,8 @@ def profile(stage: Stage, target: Target) -> Profile:
     loads = {(load.buffer, load.indices): load for load in stage.loads}.values()
     summed = stage.reducer is not None and stage.reducer.name == "sum"
     is_contraction = summed and len(loads) == 2 and product_factors(stage.values[0]) is not None
+    # With its padding inlined it is no contraction, but it still costs one multiply-add.
+    multiplies = is_contraction or (summed and product_factors(_unguarded(stage.values[0])) is not None)
     roots = stage.values + (stage.reducer.results if stage.reducer else ())
     extents = tuple(max(symbolic.evaluate(axis.extent, {}), 1) for axis in axes)
     selectors = symbolic.symbols_of(*expr.dims_in(*roots)) - symbolic.symbols_of(*expr.dims_in(*loads))
@@ -139,11 +145,20 @@ def profile(stage: Stage, target: Target) -> Profile:
         target.registers(stage.outputs[0].dtype),
         stage.reducer is not None,
         is_contraction,
-        1 if is_contraction else max(operations, 0),
+        multiplies,
+        any(isinstance(node, Apply) and node.op == "guard" for node in expr.walk(*roots)),
+        1 if multiplies else max(operations, 0),
         tuple(_access(load, axes, lanes) for load in loads),
         _access(stage.outputs[0][stage.axes], axes, lanes),
         selector,
     )
+
+
+def _unguarded(value: Expr) -> Expr:
+    def rule(node: Expr) -> Expr:
+        return node.operands[1] if isinstance(node, Apply) and node.op == "guard" else node
+
+    return expr.rewrite([value], rule)[0]
 
 
 def _instructions(node: Expr) -> int:

@@ -164,7 +164,8 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
     # Leave registers for one row of each operand, and for what widening needs.
     spare = {1: 1, 2: 3}.get(form.intrinsic.instructions, 4) if form.intrinsic else 1
     along_reduction = form.vector >= facts.spatial
-    wide = (4 if facts.registers > 16 else 2) if facts.is_contraction or along_reduction else 2
+    is_wide = (facts.is_contraction or along_reduction) and facts.registers > 16 and not facts.is_window
+    wide = 4 if is_wide else 2
     vectors = min(ask("vectors", _up_to(VECTORS, most_vectors), wide), needed)
     fitting = max(1, (facts.registers - vectors * (1 + (spare > 3)) - spare) // vectors)
     if target.is_hexagon and along_reduction:

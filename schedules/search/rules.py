@@ -179,4 +179,4 @@ def _is_padding_of_stencil(group: Group, position: int, target: Target) -> bool:
     if target.is_hexagon or facts.reduces or len(facts.reads) != 1 or facts.operations >= 1:
         return False
     is_float = main.write.buffer.dtype.is_float
-    return is_float and main.reduces and main.is_window and facts.reads[0].strides[-1] == 1
+    return is_float and main.is_window and facts.reads[0].strides[-1] == 1

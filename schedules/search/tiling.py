@@ -53,7 +53,7 @@ class Tiling:
 def tile_group(sch: Schedule, group: Group, root: Member, main: Member, threads: int, ask: Ask) -> Tiling:
     extents, shared = group.facts[group.root].extents, group.shared[group.main]
     contracts = group.facts[group.main].is_contraction
-    is_window = group.facts[group.main].reduces and group.facts[group.main].is_window
+    is_window = group.facts[group.main].is_window
     parallel = threads > 1 and ask("parallel", (False, True), group.work >= PARALLEL_WORK)
     vector = next((a for a in group.tile_axes if main.tile and shared[a] == main.tile.form.vector), None)
     axes = _axis_order(group, vector, ask)

@@ -9,7 +9,8 @@ from dataclasses import replace
 from tracetune.base.dtypes import DType
 from tracetune.codegen.device import floats
 from tracetune.codegen.kernel import arithmetic, versions
-from tracetune.codegen.kernel.expressions import Evaluation, Point, expanded
+from tracetune.codegen.kernel.elementary import expanded
+from tracetune.codegen.kernel.expressions import Evaluation, Point
 from tracetune.codegen.kernel.frame import Frame
 from tracetune.codegen.kernel.hexagon.fixed_point import quantization_in
 from tracetune.codegen.kernel.tiles import TileEmitter
@@ -30,7 +31,7 @@ _ROUNDINGS = {"round": floats.nearest, "floor": floats.floor, "ceil": floats.cei
 
 def emit_scalar_tile(frame: Frame, tile: Tile) -> None:
     """Short loops are unrolled, innermost first, while the code stays small. The others stay loops."""
-    size = sum(1 for _ in expr.walk(*expanded(tile.values)))
+    size = sum(1 for _ in expr.walk(*expanded(tile.values, frame.fn.module.target)))
 
     def plain(loops: Sequence[TileLoop]) -> tuple[TileLoop, ...]:
         nonlocal size
