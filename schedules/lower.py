@@ -308,14 +308,17 @@ class _Lowering:
 
 
 def _spread(shape: Sequence[Dim], dtype: DType) -> tuple[Dim, ...]:
-    """A little larger where rows would be a power of two apart, and so compete for few cache sets."""
+    """A little larger, so that rows start on a cache line, and do not compete for few cache sets."""
     padded, stride = list(shape), dtype.bytes
     for dim in range(len(shape) - 1, 0, -1):
         if not isinstance(extent := shape[dim], int):
             break
+        line = max(1, CACHE_LINE // stride)
+        if dim == len(shape) - 1 and extent > 2 * line:
+            extent += -extent % line
         if shape[dim - 1] != 1 and stride * extent % _CONFLICTING_STRIDE == 0 < extent:
-            padded[dim] = extent = extent + max(1, CACHE_LINE // stride)
-        stride *= extent
+            extent += line
+        padded[dim], stride = extent, stride * max(extent, 1)
     return tuple(padded)
 
 

@@ -12,7 +12,7 @@ from tracetune.ir import symbolic
 from tracetune.ir.loop.expr import Buffer
 from tracetune.ir.symbolic import Compound, Dim, Symbol
 
-_WIDEST_LOAD = 256  # in bytes
+_WIDEST_LOAD = 512  # in bytes
 _NARROW_LIMIT = 1 << 30  # leaves room for the lanes past a tail
 
 

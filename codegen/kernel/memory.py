@@ -49,23 +49,27 @@ def load(frame: Frame, address: Address, element: str, at: Lanes, per_lane: int 
     if stride == 0:
         return fn.load(element, _scalar_pointer(frame, address, at), align)
     type = lanes.vector_type(element, at.width)
+    is_short = per_lane == 1 and isinstance(stride, int) and 1 < stride <= _MAX_SHUFFLED_STRIDE
+    if stride != per_lane and not is_short:
+        pointers, mask = _lane_pointers(frame, address, at), _mask(frame, at)
+        return _masked(frame, "gather", type, pointers, mask or lanes.first_lanes(at.width, at.width), align)
+    first = _first_pointer(frame, address, at)
+    if at.predicate and not lanes.lanes_of(at.predicate):
+        # With a mask, an address in an unmapped page would cost hundreds of cycles.
+        first, at = fn.select(at.predicate, first, frame.nowhere), at._replace(predicate=None)
+    mask = _mask(frame, at)
     if stride == per_lane:
-        first = _first_pointer(frame, address, at)
-        if at.predicate and not lanes.lanes_of(at.predicate):
-            # With a mask, an address in an unmapped page would cost hundreds of cycles.
-            first, at = fn.select(at.predicate, first, frame.nowhere), at._replace(predicate=None)
-        mask = _mask(frame, at)
         return _masked(frame, "load", type, first, mask, align) if mask else fn.load(type, first, align)
-    shuffled = per_lane == 1 and isinstance(stride, int) and 1 < stride <= _MAX_SHUFFLED_STRIDE
-    if shuffled and isinstance(stride, int) and at.active and at.predicate is None:
-        span = at.width * (1 << (stride - 1).bit_length())
+    assert isinstance(stride, int)
+    span = at.width * (1 << (stride - 1).bit_length())
+    if at.active and at.predicate is None:
         needed = lanes.first_lanes((at.active - 1) * stride + 1, span)
-        wide = _masked(
-            frame, "load", lanes.vector_type(element, span), _first_pointer(frame, address, at), needed, align
-        )
-        return lanes.shuffle(fn, wide, None, range(0, at.width * stride, stride))
-    pointers, mask = _lane_pointers(frame, address, at), _mask(frame, at)
-    return _masked(frame, "gather", type, pointers, mask or lanes.first_lanes(at.width, at.width), align)
+    else:
+        assert mask is not None
+        picks = (at.width if n % stride else min(n // stride, at.width) for n in range(span))
+        needed = lanes.shuffle(fn, mask, Value(mask.type, "zeroinitializer"), picks)
+    wide = _masked(frame, "load", lanes.vector_type(element, span), first, needed, align)
+    return lanes.shuffle(fn, wide, None, range(0, at.width * stride, stride))
 
 
 def load_transposed(frame: Frame, address: Address, element: str, at: Lanes) -> list[Value]:

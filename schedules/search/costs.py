@@ -147,9 +147,9 @@ class _Model(Nests):
         crossing = 0.0
         for access, size in zip(accesses, own, strict=True):
             producer = self.producers.get(access.buffer)
-            if not access.buffer.constant and (producer is None or producer.site is None):
-                if threads > 1 or size >= _SMALLEST_SHARED:
-                    crossing += size * threads * max(0, 1 - 1 / (self.threads * access.leading_share(share)))
+            is_whole = not access.buffer.constant and (producer is None or producer.site is None)
+            if is_whole and (threads > 1 or size >= _SMALLEST_SHARED):
+                crossing += size * threads * max(0, 1 - 1 / (self.threads * access.leading_share(share)))
         return crossing
 
     def _traffic(

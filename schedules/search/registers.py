@@ -146,7 +146,7 @@ def choose_tile(stage: Stage, target: Target, ask: Ask) -> RegisterTile | None:
     needed = -(-facts.extents[form.vector] // lanes)
     if not facts.reduces:
         usual = 1 if form.rows else 4 if facts.operations < 40 else 2
-        vectors = ask("vectors", _up_to((1, 2, 4, 8), most_vectors), usual)
+        vectors = ask("vectors", _up_to((1, 2, 4), most_vectors), usual)
         tile = RegisterTile(form, min(vectors, needed) * lanes)
         if form.rows:
             tile.rows_axis, tile.rows = (

@@ -115,7 +115,8 @@ class Space:
         current = self._first_guess
         for _ in range(_DESCENT_ROUNDS):
             before = lowest
-            for name, options in self.knobs.items():
+            # Another form is judged last, or it would win against loops that are not yet in order.
+            for name, options in sorted(self.knobs.items(), key=lambda knob: knob[0].endswith("form")):
                 gain = _CLEAR_GAIN_OF_FORM if name.endswith("form") else _CLEAR_GAIN
                 ends = (0, len(options) - 1)
                 around = range(current[name] - 2, current[name] + 3)
