@@ -98,7 +98,8 @@ class _Model(Nests):
         accesses = [*facts.reads, facts.write]
         own = [access.elements(share) * access.buffer.dtype.bytes for access in accesses]
         sizes = [[a.elements(level.cover) * a.buffer.dtype.bytes for a in accesses] for level in outer]
-        footprints = self._footprints(facts, outer, sizes)
+        self._add_crowding(facts, outer, sizes)
+        footprints = [sum(row) for row in sizes]
         traffic = functools.partial(self._traffic, accesses, outer, sizes, footprints, own, threads)
         weights = threads * sum([size for a, size in zip(accesses, own, strict=True) if a.buffer.constant])
         streams = weights and facts.reduces
@@ -134,13 +135,12 @@ class _Model(Nests):
         tasks, whole_tasks = math.prod([levels[n].trips for n in own]), levels[own[-1]].runs / forks
         return tasks, max(1, whole_tasks / min(whole_tasks, math.ceil(tasks / self.threads)))
 
-    def _footprints(self, facts: Profile, levels: list[Level], sizes: list[list[float]]) -> list[float]:
-        footprints = [sum(row) for row in sizes]
+    def _add_crowding(self, facts: Profile, levels: list[Level], sizes: list[list[float]]) -> None:
+        """Rows that lie far apart claim more of a cache than their size, and are slower to fetch."""
         for number, access in enumerate(facts.reads if facts.is_contraction else ()):
             if access.buffer not in self.producers and not access.buffer.constant:
-                for depth, level in enumerate(levels):
-                    footprints[depth] += sizes[depth][number] * (access.crowding(level.cover) - 1)
-        return footprints
+                for row, level in zip(sizes, levels, strict=True):
+                    row[number] *= access.crowding(level.cover)
 
     def _crossing(self, accesses: list[Access], own: list[float], share: list[float], threads: int) -> float:
         """Bytes that change cores, if each thread holds its own run of every tensor between kernels."""

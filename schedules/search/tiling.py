@@ -73,7 +73,9 @@ def tile_group(sch: Schedule, group: Group, root: Member, main: Member, threads:
             last = axis == axes[-1]
             usual: float = max(1, _TILE_WORK / tile_work) if last and not (contracts or is_window) else 1
             if root.tile is not None and axis == root.tile.form.vector != vector:
-                usual = ALL  # so that the root's own vectors are full
+                # As long as can be, so that the root's own vectors are full.
+                is_only = last and task_count < threads and parallel
+                usual = -(-extent // (size * threads)) if is_only else ALL
             size *= min(ask(f"tile{axis}", _counts_below(extent), usual), -(-extent // size))
             count = -(-extent // size)
             is_one_register_tile &= size == units[axis]

@@ -15,7 +15,7 @@ def python(*arguments):
 
 def test_a_case_gives_a_row_with_right_outputs():
     quick = ["--time", "0", "--rounds", "1", "--round-seconds", "0.01", "--peers", "onnxruntime"]
-    lines = python("-m", "benchmarks", "matmul_integer", *quick).splitlines()
+    lines = python("-m", "benchmarks", "matmul_integer-128*", *quick).splitlines()
     headings, _, row = ([cell.strip() for cell in line.split("|")] for line in lines if line.startswith("|"))
     cells = dict(zip(headings, row, strict=True))
     assert cells["case"] == "matmul_integer-128x768x768"
