@@ -1,4 +1,4 @@
-"""Packets under emulation, untuned and tuned: `python -m benchmarks.hexagon [CASE...] [--time S]`."""
+"""Packets, untuned and tuned: `python -m benchmarks.hexagon [CASE...] [--time S | --trials N]`."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _OPERATORS = {
 CASES = [*_OPERATORS, *(case for case in MODELS + MORE_MODELS if case.name.endswith("_int8"))]
 
 
-def measure(case: Case, seconds: float, folder: Path) -> list[object]:
+def measure(case: Case, seconds: float | None, trials: int | None, folder: Path) -> list[object]:
     prepared = case.prepare(folder)
     inputs, shapes, db = next(iter(prepared.inputs.values())), prepared.shapes or None, folder / "records.db"
     tt.Database(db, create=True).close()
@@ -52,17 +52,18 @@ def measure(case: Case, seconds: float, folder: Path) -> list[object]:
         return model.cost(**inputs), error
 
     untuned, error = packets_and_error()
-    result = tt.tune(prepared.path, db, target=TARGET, shapes=shapes, time=seconds)
+    result = tt.tune(prepared.path, db, target=TARGET, shapes=shapes, time=seconds, trials=trials)
     tuned, tuned_error = packets_and_error()
     over = f"{tuned * _PRODUCTS_A_PACKET / _OPERATORS[case]:.2f}x" if case in _OPERATORS else "-"
-    trials = result.trials, result.failed, f"{result.trials / result.seconds:.1f}"
-    return [case.name, f"{untuned:,.0f}", f"{tuned:,.0f}", over, f"{max(error, tuned_error):.2g}", *trials]
+    counts = result.trials, result.failed, f"{result.trials / result.seconds:.1f}"
+    return [case.name, f"{untuned:,.0f}", f"{tuned:,.0f}", over, f"{max(error, tuned_error):.2g}", *counts]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=", ".join(case.name for case in CASES))
-    parser.add_argument("--time", type=float, default=60, help="seconds of tuning for each case")
+    parser.add_argument("--time", type=float, help="seconds of tuning for each case; by default 60")
+    parser.add_argument("--trials", type=int, help="candidates for each case, whatever the host's speed")
     options = parser.parse_args()
     if unknown := set(options.cases).difference(case.name for case in CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
@@ -80,7 +81,7 @@ def main() -> None:
     for case in CASES:
         if case.name in options.cases or not options.cases:
             with tempfile.TemporaryDirectory() as folder:
-                print_row(measure(case, options.time, Path(folder)))
+                print_row(measure(case, options.time, options.trials, Path(folder)))
 
 
 if __name__ == "__main__":
