@@ -128,9 +128,17 @@ def host() -> Target:
 
     known = frozenset[str]().union(*(features for features, _, _ in _CPUS.values()))
     features = frozenset(name for name, on in binding.get_host_cpu_features().items() if on) & known
+    if platform.machine() == "aarch64":
+        features |= _arm_features(Path("/proc/cpuinfo").read_text())
     name = binding.get_host_cpu_name()
     _, l1, l2 = _CPUS.get(name, _CPUS["x86-64-v3"])
     return Target(name, platform.machine(), features, l1, l2)
+
+
+def _arm_features(cpuinfo: str) -> frozenset[str]:
+    """LLVM's look at an Arm host leaves out the dot products."""
+    listed = next((line.split() for line in cpuinfo.splitlines() if line.startswith("Features")), [])
+    return frozenset(ours for name, ours in (("asimddp", "dotprod"), ("i8mm", "i8mm")) if name in listed)
 
 
 def thread_count(requested: int | None = None) -> int:

@@ -63,8 +63,8 @@ class ByteEvaluation(Evaluation):
             for run in self._runs(target, points):
                 ats = [points[n].lanes for n in run]
                 address = _lane(self._address(target, points[run[0]]), ats[0].axis)
-                values = [vectors[n] for n in run]
-                stored = memory.store(self.frame, address, values, ats, target.dtype.bytes, stored)
+                parts = [vectors[n] for n in run]
+                stored = memory.store(self.frame, address, parts, ats, target.dtype.bytes, stored)
 
     def _store_interleaved(self, target: Load, vectors: Values, points: Sequence[Point]) -> None:
         raise Unsupported

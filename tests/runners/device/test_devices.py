@@ -9,6 +9,7 @@ import pytest
 from commands import is_refused, small_model, succeeds
 
 import tracetune as tt
+from tracetune.base.target import host
 from tracetune.runners.device import link, runner
 from tracetune.runners.device.agent import Agent
 
@@ -98,6 +99,20 @@ def test_a_prefix_that_does_not_work_is_explained(tmp_path, monkeypatch, name, s
     target = tt.Target.parse(HEXAGON)
     with pytest.raises(tt.DeviceError, match=f"(?s){message}"):
         Agent(target, link.Route.to(target, stand_in(tmp_path, name, script)))
+
+
+@pytest.mark.parametrize(
+    ("listed", "like"),
+    [("", "cortex-a53"), ("asimdhp asimddp", "cortex-a76"), ("asimddp svei8mm i8mm bf16", "neoverse-v1")],
+)
+def test_an_arm_host_finds_its_dot_products(monkeypatch, listed, like):
+    cpuinfo = f"processor\t: 0\nFeatures\t: fp asimd {listed}\nCPU part\t: 0xd0c\n"
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_features", lambda: {"neon": True, "crc": True})
+    with monkeypatch.context() as patch:
+        patch.setattr("pathlib.Path.read_text", lambda _: cpuinfo)
+        found = host.__wrapped__()
+    assert found.features == tt.Target.parse(like).features
 
 
 def test_an_emulator_never_records_seconds(tmp_path):
