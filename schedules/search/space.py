@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tracetune.base.errors import ScheduleError, UsageError
@@ -22,7 +23,7 @@ _BUILT_IN = "built_in"
 _DESCENT_ROUNDS = 3
 _CLEAR_GAIN = 0.995
 # The estimate compares schedules with different vector axes only roughly.
-_CLEAR_GAIN_OF_FORM = 0.75
+_CLEAR_GAIN_OF_FORM = 0.8
 
 
 class Space:
@@ -44,7 +45,7 @@ class Space:
             except ScheduleError:
                 continue
             self._rules[f"{getattr(rule, '__name__', 'rule')}_{number}"] = rule
-        self._first_guess = self.point_of(self.schedule({}).trace.decisions)
+        self.schedule({})  # Finds the knobs.
 
     def schedule(self, point: Mapping[str, int]) -> Schedule:
         """Knobs that `point` leaves out take the rules' first guess."""
@@ -102,30 +103,51 @@ class Space:
 
     @functools.cached_property
     def _default(self) -> Point:
-        def cost(point: Point) -> tuple[float, Schedule | None]:
-            try:
-                schedule = self.schedule(point)
-            except ScheduleError:
-                return math.inf, None
-            return estimate(schedule, self.threads), schedule
+        """Each promising form gets a descent of its own, since the loops that suit one do not suit another."""
+        starts = [self._costed({"form": n}) for n in range(len(self.knobs.get("form", ())))]
+        usual, *others = starts or [self._costed({})]
+        found = [self._descend(start) for start in others if start.seconds < usual.seconds]
+        best = self._descend(usual)
+        clearly_better = (other for other in found if other.seconds < best.seconds * _CLEAR_GAIN_OF_FORM)
+        schedule = min(clearly_better, key=lambda other: other.seconds, default=best).schedule
+        assert schedule is not None
+        return self.point_of(schedule.trace.decisions)
 
-        # Only the knobs that were moved are fixed, so the guesses for the others follow them.
-        moved: Point = {}
-        lowest, best = cost(moved)
-        current = self._first_guess
+    def _descend(self, best: _Costed) -> _Costed:
         for _ in range(_DESCENT_ROUNDS):
-            before = lowest
-            # Another form is judged last, or it would win against loops that are not yet in order.
-            for name, options in sorted(self.knobs.items(), key=lambda knob: knob[0].endswith("form")):
+            before = best
+            for name, options in self.knobs.items():
+                if name in ("rule", "form") or best.schedule is None:
+                    continue
                 gain = _CLEAR_GAIN_OF_FORM if name.endswith("form") else _CLEAR_GAIN
-                ends = (0, len(options) - 1)
-                around = range(current[name] - 2, current[name] + 3)
-                for index in sorted({*ends, *around}.intersection(range(len(options))) - {current[name]}):
-                    seconds, schedule = cost(moved | {name: index})
-                    if name != "rule" and schedule is not None and seconds < lowest * gain:
-                        lowest, best, moved = seconds, schedule, moved | {name: index}
-                assert best is not None
-                current = self.point_of(best.trace.decisions) if lowest < before else current
-            if lowest == before:
+                current = best.index(name, options)
+                around = {0, len(options) - 1, *range(current - 2, current + 3)} - {current}
+                for index in sorted(around.intersection(range(len(options)))):
+                    other = self._costed(best.moved | {name: index})
+                    best = other if other.seconds < best.seconds * gain else best
+            if best is before:
                 break
-        return current
+        return best
+
+    def _costed(self, moved: Point) -> _Costed:
+        try:
+            schedule = self.schedule(moved)
+        except ScheduleError:
+            return _Costed(moved, None, math.inf)
+        return _Costed(moved, schedule, estimate(schedule, self.threads))
+
+
+@dataclass
+class _Costed:
+    """Only the knobs that were `moved` are fixed, so the guesses for the others follow them."""
+
+    moved: Point
+    schedule: Schedule | None
+    seconds: float
+
+    @functools.cached_property
+    def decisions(self) -> Mapping[str, Any]:
+        return self.schedule.trace.decisions if self.schedule else {}
+
+    def index(self, name: str, options: Sequence[Any]) -> int:
+        return options.index(nearest(options, self.decisions[name])) if name in self.decisions else 0
