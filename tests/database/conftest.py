@@ -20,7 +20,9 @@ def server():
 def new_location(request, tmp_path):
     """Each call gives a place with no tracetune database in it yet."""
     if request.param == "postgresql":
-        return request.getfixturevalue("server").new_database
+        server = request.getfixturevalue("server")
+        request.addfinalizer(server.drop_databases)
+        return server.new_database
     numbers = itertools.count()
     return lambda: str(tmp_path / f"runs{next(numbers)}.db")
 

@@ -28,6 +28,7 @@ def free_port():
 class Server:
     def __init__(self, port):
         self.address = f"postgresql://tester:{PASSWORD}@127.0.0.1:{port}"
+        self._names = []
 
     def execute(self, statement):
         with psycopg.connect(f"{self.address}/postgres", autocommit=True) as connection:
@@ -36,7 +37,13 @@ class Server:
     def new_database(self):
         name = f"test_{uuid.uuid4().hex}"
         self.execute(f"CREATE DATABASE {name}")
+        self._names.append(name)
         return f"{self.address}/{name}"
+
+    def drop_databases(self):
+        """Files are far quicker to remove before they have reached the disk."""
+        while self._names:
+            self.execute(f"DROP DATABASE {self._names.pop()} WITH (FORCE)")
 
 
 @contextmanager
