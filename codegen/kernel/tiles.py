@@ -100,8 +100,9 @@ class TileEmitter:
             points = [point.under(self.frame, code.value(tile.mask, point)) for point in points]
         results: Sequence[Values]
         if tile.reducer is None:
-            # Taking a few points in step gives the processor independent work.
-            if len(points) <= _MOST_IN_STEP and not self.analysis.tests:
+            # Taking a few points in step gives the processor independent work. HVX has no floats,
+            # so there a quantisation must be met whole.
+            if len(points) <= _MOST_IN_STEP and not self.analysis.tests and not fn.module.target.is_hexagon:
                 for node, point in itertools.product(expr.walk(*tile.values), points):
                     code.value(node, point)
             results = [[code.value(value, point) for value in tile.values] for point in points]
