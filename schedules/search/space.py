@@ -103,7 +103,7 @@ class Space:
 
     @functools.cached_property
     def _default(self) -> Point:
-        """Each promising form gets a descent of its own, since the loops that suit one do not suit another."""
+        """Each promising form gets a descent of its own, since loops that suit one do not suit another."""
         starts = [self._costed({"form": n}) for n in range(len(self.knobs.get("form", ())))]
         usual, *others = starts or [self._costed({})]
         found = [self._descend(start) for start in others if start.seconds < usual.seconds]
