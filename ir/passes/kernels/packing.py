@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -25,6 +26,7 @@ _LANE_BYTES = 4
 class Packing:
     """A weight as `[outer..., columns / lanes, reduced..., lanes]`. Fields are its own dimensions.
 
+    A dimension that `spans` two axes, as a convolution's groups and their filters, counts as two.
     A `grouped` reduction dimension is cut into groups that fill a lane, and a group comes last.
     """
 
@@ -35,6 +37,7 @@ class Packing:
     reduced: tuple[int, ...]
     lanes: int
     grouped: int | None
+    spans: tuple[int, ...]
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -65,7 +68,13 @@ class Packing:
                 indices: dict[int, Dim] = dict(zip(self.order, packed, strict=False))
                 for (n, size), fine in zip(self.blocks.items(), packed[len(self.order) :], strict=True):
                     indices[n] = indices[n] * size + fine
-                value: Expr = weight[tuple(indices[n] for n in range(weight.rank))]
+                bounds = itertools.pairwise(itertools.accumulate(self.spans, initial=0))
+                value: Expr = weight[
+                    tuple(
+                        symbolic.flat_index(map(indices.__getitem__, range(a, b)), self.extents[a:b])
+                        for a, b in bounds
+                    )
+                ]
                 for n, size in self.blocks.items():
                     value = (
                         _zero_past(value, indices[n], self.extents[n]) if self.extents[n] % size else value
@@ -105,11 +114,15 @@ def pack_kernel(kernel: Kernel, target: Target) -> tuple[Kernel, dict[Buffer, Pa
 
 
 def _plan(stage: Stage, weight: Load, other: Expr, target: Target) -> Packing | None:
-    axes = [index for index in weight.indices if isinstance(index, Axis)]
+    axes, spans = _axes(weight), tuple(len(_axes_in(index)) for index in weight.indices)
     extents = tuple(axis.extent for axis in axes if isinstance(axis.extent, int))
     is_static = not symbolic.symbols_of(*weight.buffer.shape)
-    if not (weight.buffer.constant and is_static and len(set(axes)) == len(extents) == weight.buffer.rank):
+    if not (
+        weight.buffer.constant and is_static and all(spans) and len(set(axes)) == len(extents) == len(axes)
+    ):
         return None
+    if len(axes) > weight.buffer.rank and _has_dot_product(weight.dtype, target):
+        return None  # A group's terms could not be packed into lanes here; the schedule does that.
     lanes = target.lanes(weight.dtype)
     spatial, reduced = ([axes.index(a) for a in own if a in axes] for own in (stage.axes, stage.reduce_axes))
     shared = symbols_used(other)
@@ -121,7 +134,20 @@ def _plan(stage: Stage, weight: Load, other: Expr, target: Target) -> Packing | 
         bare = [n for n in reduced if _is_bare(axes[n], other)]
         grouped = max(bare, key=lambda n: extents[n], default=None)
     outer = tuple(n for n in spatial if n != wide[-1])
-    return Packing(weight.buffer, extents, outer, wide[-1], tuple(reduced), lanes, grouped)
+    return Packing(weight.buffer, extents, outer, wide[-1], tuple(reduced), lanes, grouped, spans)
+
+
+def _axes(weight: Load) -> list[Axis]:
+    return [axis for index in weight.indices for axis in _axes_in(index)]
+
+
+def _axes_in(index: Dim | Expr) -> tuple[Axis, ...]:
+    """The index if it is an axis, the two that it runs through in row-major order, or else nothing."""
+    if isinstance(index, Axis | Expr):
+        return (index,) if isinstance(index, Axis) else ()
+    axes = [symbol for symbol in symbolic.symbols_of(index) if isinstance(symbol, Axis)]
+    pairs = itertools.permutations(axes) if len(axes) == 2 else ()
+    return next((pair for pair in pairs if index == pair[0] * pair[1].extent + pair[1]), ())
 
 
 def _has_dot_product(dtype: DType, target: Target) -> bool:
@@ -142,7 +168,7 @@ def _read_packed(
     stage: Stage, weight: Load, other: Expr, packed: Buffer, packing: Packing, names: UniqueNames
 ) -> list[Stage]:
     """The contraction on the packed weight, after a stage that pads its other operand if need be."""
-    axes = [index for index in weight.indices if isinstance(index, Axis)]
+    axes = _axes(weight)
     loads: dict[Expr, Expr] = {weight: packed[packing.packed_indices(axes)]}
     rounded: dict[Axis, Axis] = {}
     padding = []

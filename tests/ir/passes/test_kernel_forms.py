@@ -90,6 +90,15 @@ def test_a_convolution_keeps_one_padding_stage(operator, dtype, packed):
     )
 
 
+def test_a_grouped_convolution_packs_each_group():
+    x, w = normal(1, 6, 5), normal(27, 2, 3)
+    module = lowered("x: float32[1, 6, 5]", "conv(x, w, groups=3)", w)
+    assert shapes(kernels(module)[0])[1] == "[3, 2, 2, 3, 8]"
+    windows = sliding_window_view(x[0], 3, 1).reshape(3, 2, 3, 3)
+    expected = np.einsum("gcwi,goci->gow", windows, w.reshape(3, 9, 2, 3))
+    np.testing.assert_allclose(run(module, x), expected.reshape(1, 27, 3), atol=1e-5)
+
+
 def test_a_pointwise_convolution_has_one_axis_for_the_image():
     (kernel,) = kernels(lowered("x: float32[1, 6, 5, 7]", "conv(x, w)", normal(16, 6, 1, 1)))
     assert shapes(kernel) == ["[6, 35]", "[2, 6, 8]", "[16, 35]"]
