@@ -17,7 +17,7 @@ _RECENT_TRIALS = 32
 _SURVEY_SHARE = 0.4
 _SETUP_SECONDS = 0.3
 # A last round may run over by this much rather than be thrown away.
-_GRACE_SECONDS = 0.3
+_GRACE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,11 @@ def next_round(tuners: Sequence[TaskTuner], seconds: float, trials: float) -> tu
     if seconds <= 0 or trials <= 0:
         return None
     weight = weights(tuners)
-    fitting = [t for t in tuners if not t.note and (not t.is_started or t.seconds_per_trial <= seconds)]
+    # The first task is started however little time there is, so that there is a result.
+    setup = _SETUP_SECONDS if any(tuner.is_started for tuner in tuners) else -math.inf
+    fitting = [
+        t for t in tuners if not t.note and t.seconds_per_trial + (0 if t.is_started else setup) <= seconds
+    ]
     unseen = [tuner for tuner in fitting if not tuner.is_started and not tuner.best_cost]
     survey_seconds = sum(_SETUP_SECONDS + tuner.round_size * tuner.seconds_per_trial for tuner in unseen)
     if unseen and survey_seconds <= _SURVEY_SHARE * seconds and len(unseen) <= trials:

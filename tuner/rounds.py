@@ -99,7 +99,7 @@ class TaskTuner:
         try:
             if not self.is_started:
                 count -= self._start(count, deadline)
-            if count:
+            if count and time.monotonic() < deadline:
                 self._measure(self._propose(count), POINTS_PER_TRIAL * count, deadline)
         except Unmeasurable as error:
             self.note = str(error)
@@ -146,7 +146,7 @@ class TaskTuner:
         is_new = not holders and default.fingerprint not in self._search.tried
         self._search.tried.add(default.fingerprint)
         if not is_new:
-            self._search.widen(FIRST_POINTS)
+            self._search.widen(FIRST_POINTS, deadline)
             return 0
         # On its own, so that the first points are looked at while the reference is worked out.
         self._measure([Proposal(default, default.estimate)], FIRST_POINTS if count > 1 else 0, deadline)
@@ -176,7 +176,7 @@ class TaskTuner:
         start = time.monotonic()
         traces = [proposal.candidate.trace for proposal in proposals]
         pending = self._recorder.runner.measure(self._job, traces, self.standings.best_cost, deadline)
-        self._search.widen(points)
+        self._search.widen(points, deadline)
         results = list(zip(proposals, pending, strict=False))
         self.standings.enter(results)
         if results and self.trials:  # The first trial also pays for the reference.

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import random
+import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -90,8 +91,8 @@ class Search:
             self._fastest = sorted([*self._fastest, (cost, candidate.point)], key=lambda pair: pair[0])
             del self._fastest[_PARENTS:]
 
-    def widen(self, count: int) -> None:
-        """Looks at `count` more points."""
+    def widen(self, count: int, deadline: float = math.inf) -> None:
+        """Looks at `count` more points, or fewer if `time.monotonic()` passes `deadline`."""
         default = self.default.point or {}
         sampled = self._sampler.ask(self.space.knobs, default, min(OPTUNA_SAMPLES, count))
         for point in sampled:
@@ -99,6 +100,8 @@ class Search:
         latest = self._latest or [default, *(entry.point for entry in self._seeds)]
         fastest = [point for _, point in self._fastest] or latest
         for _ in range(count):
+            if time.monotonic() > deadline:
+                break
             if self._random.random() < _RANDOM_SHARE:
                 knobs = self.space.knobs.items()
                 self.pool.add({name: self._random.randrange(len(known)) for name, known in knobs}, "random")
