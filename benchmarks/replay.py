@@ -48,6 +48,7 @@ class ReplayRunner:
         self._costs = Costs({name: 1.0}, {name: [1.0] * _TIMINGS}, {name: default.to_json()})
         if path.exists():
             self._costs = Costs(**json.loads(path.read_text()))
+        self._best = self._fastest_settled()
 
     def save(self) -> None:
         with atomic_write(self._path) as file:
@@ -78,6 +79,7 @@ class ReplayRunner:
             for name, result in zip(batch, results, strict=True):
                 ratio = result.cost / anchor.cost if result.cost and anchor.cost else math.inf
                 self._costs.timings.setdefault(name, []).append(ratio * self.score(best))
+        self._best = self._fastest_settled()
 
     def measure(
         self, job: Job, traces: Sequence[Trace], best: float | None = None, deadline: float = math.inf
@@ -110,8 +112,7 @@ class ReplayRunner:
             costs[trace.fingerprint] = score if score < math.inf else None
         self._costs.seen |= costs
 
-    @property
-    def _best(self) -> str:
+    def _fastest_settled(self) -> str:
         return min(filter(self.is_settled, self._costs.timings), key=self.score)
 
     def _trace(self, fingerprint: str) -> Trace:

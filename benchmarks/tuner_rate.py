@@ -58,8 +58,8 @@ def report_rates(names: list[str], seconds: float) -> None:
         "first round after",
         "measured/s",
         "ranked/s",
-        "alone: new points/s",
-        "alone: waiting points/s",
+        "new points/s",
+        "waiting points/s",
     ]
     markdown.print_headings(f"Tuning for {seconds:g} s from an empty database", headings)
     for name in names:
