@@ -48,7 +48,7 @@ class OptunaSampler:
         import optuna
 
         ranges: dict[str, optuna.distributions.BaseDistribution] = {
-            name: optuna.distributions.CategoricalDistribution(range(options))  # type: ignore[arg-type]
+            name: optuna.distributions.CategoricalDistribution(range(options))
             for name, options in counts.items()
         }
         self._seed = (self._seed + 1) % 2**32
