@@ -64,7 +64,9 @@ class SymInt:
         return self * -1
 
     def __repr__(self) -> str:
-        return show(self)
+        from tracetune.ir.symbolic_text import dim_text
+
+        return dim_text(self)
 
 
 class Atom(SymInt):
@@ -282,31 +284,6 @@ def unflatten(flat: Dim, shape: Iterable[Dim]) -> tuple[Dim, ...]:
 def at_most(x: Dim, y: Dim) -> bool:
     """Whether `x <= y` can be proved."""
     return _never_negative(y - x, _PROOF_DEPTH)
-
-
-def show(x: Dim, name: Callable[[Symbol], str] = lambda symbol: symbol.name) -> str:
-    """`x` as a Python expression. The text depends on the names alone, not on how `x` was made."""
-    if isinstance(x, Symbol):
-        return name(x)
-    if isinstance(x, Compound):
-        if x.op in ("min", "max"):
-            return f"{x.op}({', '.join(sorted(show(operand, name) for operand in x.operands))})"
-        return f" {x.op} ".join(_show_factor(operand, name) for operand in x.operands)
-    if not isinstance(x, SymInt):
-        return str(x)
-    parts = []
-    for monomial, coefficient in x.terms.items():
-        factors = sorted(_show_factor(atom, name) for atom in monomial)
-        if abs(coefficient) != 1 or not factors:
-            factors.append(str(abs(coefficient)))
-        parts.append((not monomial, coefficient < 0, " * ".join(factors)))
-    text = "".join(f" {'-' if negative else '+'} {part}" for _, negative, part in sorted(parts))
-    return text[3:] if text[1] == "+" else "-" + text[3:]
-
-
-def _show_factor(x: Dim, name: Callable[[Symbol], str]) -> str:
-    loose = isinstance(x, Sum) or (isinstance(x, Compound) and x.op in ("//", "%"))
-    return f"({show(x, name)})" if loose else show(x, name)
 
 
 def _order(x: Dim) -> tuple[Any, ...]:

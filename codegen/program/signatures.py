@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from tracetune.codegen.program.checks import kind_of
 from tracetune.codegen.program.sizes import Sizes
-from tracetune.ir import symbolic
 from tracetune.ir.graph.nodes import Function
 from tracetune.ir.graph.relations import bare_symbols, dims_of
 from tracetune.ir.graph.types import TupleType, Type
+from tracetune.ir.symbolic_text import dim_text
 from tracetune.runtime import instructions as vm
 from tracetune.runtime.program import Signature
 from tracetune.runtime.values import Description
@@ -15,7 +15,7 @@ from tracetune.runtime.values import Description
 
 def describe(name: str, type: Type) -> Description:
     dims = dims_of(type)
-    shape = None if dims is None else tuple(d if isinstance(d, int) else symbolic.show(d) for d in dims)
+    shape = None if dims is None else tuple(d if isinstance(d, int) else dim_text(d) for d in dims)
     fields = type.fields if isinstance(type, TupleType) else ()
     items = tuple(describe(f"{name}[{index}]", field) for index, field in enumerate(fields))
     return Description(name, kind_of(type), getattr(type, "dtype", None), shape, items)

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from weakref import WeakKeyDictionary
 
 from tracetune.base.errors import IRError
-from tracetune.ir import symbolic
 from tracetune.ir.loop import expr, stmt
 from tracetune.ir.loop.expr import Apply, Buffer, Check, Const, Expr, Index, Load
 from tracetune.ir.loop.kernel import Kernel, Stage
 from tracetune.ir.symbolic import Dim, Symbol
+from tracetune.ir.symbolic_text import dim_text
 
 _keys: WeakKeyDictionary[Kernel, str] = WeakKeyDictionary()
 
@@ -56,7 +56,7 @@ class _Numbering:
         return self.labels[part]
 
     def dims(self, dims: Iterable[Dim]) -> str:
-        return ", ".join(symbolic.show(dim, self.label) for dim in dims)
+        return ", ".join(dim_text(dim, self.label) for dim in dims)
 
     def declare(self, buffer: Buffer, label: str) -> str:
         self.labels[buffer] = label

@@ -6,7 +6,6 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tracetune.ir import symbolic
 from tracetune.ir.graph import relations
 from tracetune.ir.graph.nodes import KernelCall, Value, View
 from tracetune.ir.graph.types import TensorType
@@ -18,6 +17,7 @@ from tracetune.ir.passes.kernels.calls import in_callers_sizes
 from tracetune.ir.passes.kernels.coalescing import coalesce, drop_unit_dims
 from tracetune.ir.passes.kernels.inlining import inline_stages
 from tracetune.ir.symbolic import Dim, Symbol
+from tracetune.ir.symbolic_text import dim_text
 
 _COMMUTATIVE = frozenset({"add", "mul", "min", "max", "and", "or", "xor", "eq", "ne"})
 
@@ -84,7 +84,7 @@ def _sorted(stage: Stage, positions: Mapping[Buffer, int]) -> Stage:
                 node = replace(node, operands=tuple(sorted(node.operands, key=ranks.__getitem__)))
         elif isinstance(node, Load):
             plain = (index for index in node.indices if not isinstance(index, Expr))
-            own = positions[node.buffer], [symbolic.show(i, lambda s: axes.get(s, s.name)) for i in plain]
+            own = positions[node.buffer], [dim_text(i, lambda s: axes.get(s, s.name)) for i in plain]
         ranks[node] = hashlib.blake2b(
             repr((own, [ranks[child] for child in node.children])).encode()
         ).digest()

@@ -8,11 +8,11 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from tracetune.base.dtypes import DType
-from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
 from tracetune.ir.loop.expr import Apply, Check, Const, Expr, Index, Load
 from tracetune.ir.script.namer import Namer
 from tracetune.ir.script.spelling import show_number, show_text
+from tracetune.ir.symbolic_text import dim_text
 
 # An expression that is nested deeper than this gets a name, so that lines stay short.
 _INLINE_DEPTH = 8
@@ -76,7 +76,7 @@ class ExprPrinter:
             case Const() | Index():
                 return _Text(f"{node.dtype}({self._bare(node).text})")
             case Load(buffer, indices):
-                spelled = (self[i] if isinstance(i, Expr) else symbolic.show(i, self._names) for i in indices)
+                spelled = (self[i] if isinstance(i, Expr) else dim_text(i, self._names) for i in indices)
                 return _Text(f"{self._names(buffer)}[{', '.join(spelled) or '()'}]")
             case Check(condition, value, message):
                 return _Text(f"check({self[condition]}, {self[value]}, {show_text(message)})")
@@ -116,7 +116,7 @@ class ExprPrinter:
         if isinstance(node, Const):
             text = show_number(node.value, node.dtype)
         elif isinstance(node, Index):
-            text = symbolic.show(node.value, self._names)
+            text = dim_text(node.value, self._names)
         else:
             return self._texts[node]
         return _Text(text, Binds.SUM if " " in text else Binds.UNARY if text[0] == "-" else Binds.ATOM)

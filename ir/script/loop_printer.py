@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tracetune.ir import symbolic
 from tracetune.ir.graph.types import TensorType
 from tracetune.ir.loop import expr, stmt
 from tracetune.ir.loop.define import standard_reducer
@@ -17,6 +16,7 @@ from tracetune.ir.script.bounds import with_bounds_checks
 from tracetune.ir.script.expr_printer import ExprPrinter
 from tracetune.ir.script.namer import Namer
 from tracetune.ir.symbolic import Axis, Dim, Symbol
+from tracetune.ir.symbolic_text import dim_text
 
 STANDARD_REDUCERS = {"sum": "sum", "product": "prod", "min": "min", "max": "max"}
 LOOP_FUNCTIONS = {kind: "range" if kind is stmt.LoopKind.SERIAL else str(kind) for kind in stmt.LoopKind}
@@ -58,7 +58,7 @@ class LoopPrinter:
         self._depth -= 1
 
     def dim(self, dim: Dim) -> str:
-        return symbolic.show(dim, self.names)
+        return dim_text(dim, self.names)
 
     def type(self, buffer: Buffer) -> str:
         return spelling.show_type(TensorType(buffer.shape, buffer.dtype), self.names)

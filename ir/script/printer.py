@@ -21,6 +21,7 @@ from tracetune.ir.script.namer import Namer
 from tracetune.ir.script.spelling import indented, show_keywords, show_text
 from tracetune.ir.script.weights import Script, bytes_of, digest_of
 from tracetune.ir.symbolic import Symbol
+from tracetune.ir.symbolic_text import dim_text
 
 # What a function can call beside operators. Nothing else that can be called may have such a name.
 FORMS = frozenset(
@@ -175,7 +176,7 @@ class _Printer:
             case nodes.Shape(dims):
                 return f"shape({spelling.show_dims(dims, self.names)})"
             case nodes.Scalar(symbolic.SymInt() as size, dtype):
-                return f"{dtype}({symbolic.show(size, self.names)})"
+                return f"{dtype}({dim_text(size, self.names)})"
             case nodes.Scalar(number, dtype):
                 return f"{dtype}({spelling.show_number(number, dtype)})"
             case nodes.Tuple():

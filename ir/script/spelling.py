@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from tracetune.base.dtypes import DType
-from tracetune.ir import symbolic
 from tracetune.ir.graph.types import FunctionType, ScalarType, ShapeType, TensorType, TupleType, Type
 from tracetune.ir.script.namer import RESERVED, identifier
 from tracetune.ir.symbolic import Dim, Symbol, SymInt
+from tracetune.ir.symbolic_text import dim_text
 
 Naming = Callable[[Symbol], str]
 
@@ -32,7 +32,7 @@ def show_type(type: Type, name: Naming = own_name) -> str:
         case ShapeType(dims, rank):
             return f"Shape{_sizes(dims, rank, name)}"
         case ScalarType(dtype, value):
-            return (dtype or "Scalar") + ("" if value is None else f"({symbolic.show(value, name)})")
+            return (dtype or "Scalar") + ("" if value is None else f"({dim_text(value, name)})")
         case TupleType(fields):
             return f"tuple[{', '.join(show_type(field, name) for field in fields) or '()'}]"
         case FunctionType(params, result, pure):
@@ -42,7 +42,7 @@ def show_type(type: Type, name: Naming = own_name) -> str:
 
 
 def show_dims(dims: Iterable[Dim], name: Naming) -> str:
-    return ", ".join(symbolic.show(dim, name) for dim in dims)
+    return ", ".join(dim_text(dim, name) for dim in dims)
 
 
 def show_number(value: Any, dtype: DType) -> str:
@@ -67,7 +67,7 @@ def show_literal(value: Any, name: Naming) -> str:
         case str():
             return show_text(str(value))
         case SymInt():
-            return symbolic.show(value, name)
+            return dim_text(value, name)
         case np.generic():
             return repr(value.item())
         case None | bool() | int() | float() | bytes():
