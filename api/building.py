@@ -101,20 +101,22 @@ def _artifact(
         raise DatabaseError(
             f"{len(missing)} of {len(report.kernels)} kernels have no record for {machine.name}:{reasons}"
         )
-    versions = {kernel.key: kernel.versions for kernel in report.kernels}
+    reports = {kernel.key: kernel for kernel in report.kernels}
 
     def generate(symbol: str, kernel: Kernel) -> KernelCode:
-        if kernel_key(kernel) not in versions:
+        if kernel_key(kernel) not in reports:
             raise UsageError(f"the kernel {kernel.name} was added or changed after ApplyDatabase had run")
-        *exact, general = versions[kernel_key(kernel)]
+        chosen = reports[kernel_key(kernel)]
+        *exact, general = chosen.versions
         variants = {
             version.sizes: Trace.from_json(version.trace).replay(kernel.specialize(version.sizes), machine)
             for version in exact
             if version.sizes
         }
         schedule = Trace.from_json(general.trace).replay(kernel, machine)
-        code = generate_kernel(symbol, schedule, variants)
-        dump.kernel_generated(code, schedule, variants)
+        small = Trace.from_json(chosen.small.trace).replay(kernel, machine) if chosen.small else None
+        code = generate_kernel(symbol, schedule, variants, small)
+        dump.kernel_generated(code, schedule, variants, small)
         return code
 
     metadata: dict[str, object] = {"model": program.name}

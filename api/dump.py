@@ -30,12 +30,13 @@ def dumping(folder: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def kernel_generated(
-    code: KernelCode, general: Schedule, variants: Mapping[tuple[int, ...], Schedule]
+    code: KernelCode, general: Schedule, variants: Mapping[tuple[int, ...], Schedule], small: Schedule | None
 ) -> None:
     """A build calls this for each of its kernels."""
     for dump in PassContext.current().instruments:
         if isinstance(dump, _Dump):
             versions = {f"sizes {list(sizes)}": schedule for sizes, schedule in variants.items()}
+            versions |= {"small sizes": small} if small else {}
             parts = [
                 f"# For {name}\n{s.trace}\n\n{lower(s)}"
                 for name, s in (versions | {"any sizes": general}).items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,18 +16,17 @@ from tracetune.ir.loop.kernel import Kernel, LoopStage, Stage
 from tracetune.ir.loop.stmt import Allocate, Body, For, If, Let, LoopKind
 from tracetune.ir.symbolic import Axis, Dim, Symbol
 from tracetune.schedules.lowering.epilogue import with_epilogue
+from tracetune.schedules.lowering.fetching import CACHE_LINE, Fetch, Rows, spread
 from tracetune.schedules.lowering.interior import with_interior
 from tracetune.schedules.lowering.nest import Nest
 from tracetune.schedules.lowering.regions import Range, region_read
-from tracetune.schedules.lowering.tile import Fetch, Tile, TileLoop
+from tracetune.schedules.lowering.tile import Tile, TileLoop
 from tracetune.schedules.primitives.placement import one_to_one_read
 from tracetune.schedules.primitives.tensorize import match_operands
 from tracetune.schedules.records import Block, Layout, Loop, Prefetch
 from tracetune.schedules.state import ScheduleState
 
-CACHE_LINE = 64
 _CONFLICTING_STRIDE = 1024
-MAX_FETCHES = 4  # in one step of a reduction
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class _Lowering:
         self.sites = schedule.sites()
         self.storage: dict[Buffer, _Storage] = {}
         self.path: list[_Entered] = []
-        self.spans: dict[tuple[Block, Prefetch], tuple[Dim, Dim]] = {}
+        self.spans: dict[tuple[Block, Prefetch], tuple[Range, list[Range]]] = {}
 
     def kernel_body(self) -> Body:
         roots = [block for block in self.schedule.blocks if block.site is None]
@@ -100,7 +99,7 @@ class _Lowering:
                 ranges = region[: output.rank] if region else [Range(0, extent) for extent in output.shape]
                 layout = self.schedule.layouts.get(output, Layout(tuple(range(output.rank))))
                 shape = layout.shape([r.size for r in ranges])
-                shape = shape if self.schedule.target.is_hexagon else _spread(shape, output.dtype)
+                shape = shape if self.schedule.target.is_hexagon else _padded(shape, output.dtype)
                 made.append(replace(output, shape=shape))
                 self.storage[output] = _Storage(made[-1], tuple(r.start for r in ranges), layout)
         return made
@@ -205,7 +204,8 @@ class _Lowering:
             length = symbolic.flat_index((r.size - 1 for r in region), prefetch.buffer.shape) + 1
             counter = self.path[-1].axis
             step = symbolic.linear(first, counter) if counter else None
-            self.spans[block, prefetch] = first + (step[0] if step and step[0] != 0 else length), length
+            following = Range(first + (step[0] if step and step[0] != 0 else length), length)
+            self.spans[block, prefetch] = following, covered(block)
         domains = {block: covered(block) for block in guests}
         leading = [block for block in guests if not block.trails]
         owners = [*leading, loop.block] if self._drained_at(loop.block) is loop else leading
@@ -268,11 +268,11 @@ class _Lowering:
             expr.substitute(stage.values + operands, dict(zip(block.axes, position, strict=True)))
         )
         resume = None if earlier == 0 else expr.apply("ne", expr.Index(earlier), 0)
-        serial = [
-            _Entered(loop, t.axis, nest.nominal(loop))
-            for loop, t in tiled.items()
-            if t.kind is LoopKind.SERIAL
-        ]
+        steps = {
+            tile_loop.axis: nest.nominal(loop)
+            for loop, tile_loop in tiled.items()
+            if tile_loop.kind is LoopKind.SERIAL and not (block.intrinsic and loop is loops[-1])
+        }
         return replace(
             tile,
             values=values[: len(stage.values)],
@@ -280,34 +280,29 @@ class _Lowering:
             reducer=stage.reducer,
             term_mask=_all_below(overruns[True]),
             resume=expr.const(True, DType.BOOL) if block.initialized_at else resume,
-            fetches=tuple(
-                self._fetches(block, [e for e in serial if e.loop is not loops[-1] or not block.intrinsic])
-            ),
+            fetches=tuple(self._fetches(block, tiled, steps, position)),
             intrinsic=block.intrinsic,
             operands=values[len(stage.values) :],
         )
 
-    def _fetches(self, block: Block, serial: list[_Entered]) -> Iterable[Fetch]:
-        """Spreads each prefetch evenly over the steps that the block takes in one iteration of its loop."""
+    def _fetches(
+        self, block: Block, tiled: Mapping[Loop, TileLoop], steps: Mapping[Axis, Dim], position: Sequence[Dim]
+    ) -> Iterable[Fetch]:
+        unrolled = [loop for loop, t in tiled.items() if t.kind is LoopKind.UNROLLED and not loop.reduces]
         for prefetch in block.prefetches:
             if (block, prefetch) not in self.spans:
                 continue
-            start, length = (
-                elements * prefetch.buffer.dtype.bytes for elements in self.spans[block, prefetch]
-            )
-            inside = self.path[[entered.loop for entered in self.path].index(prefetch.loop) + 1 :] + serial
-            counted = {entered.axis: entered.nominal for entered in inside if entered.axis}
-            trips = [
-                axis.extent if symbolic.symbols_of(axis.extent).isdisjoint(counted) else nominal
-                for axis, nominal in counted.items()
-            ]
-            step = symbolic.ceil_div(length, symbolic.maximum(symbolic.product(trips), 1))
-            lines = min(-(-step // CACHE_LINE), MAX_FETCHES) if isinstance(step, int) else 1
-            offset = start + symbolic.flat_index(counted, trips) * step
-            yield from (Fetch(prefetch.buffer, offset + line * CACHE_LINE) for line in range(lines))
+            span, covered = self.spans[block, prefetch]
+            inside = self.path[[entered.loop for entered in self.path].index(prefetch.loop) + 1 :]
+            around = {entered.axis: entered.nominal for entered in inside if entered.axis}
+            rows = None
+            if [len(loop.steps) for loop in unrolled] == [1]:
+                axis = unrolled[0].steps[0][0]
+                rows = Rows(tiled[unrolled[0]].axis, position[axis], covered[axis])
+            yield spread(prefetch.buffer, span, around, steps, rows)
 
 
-def _spread(shape: Sequence[Dim], dtype: DType) -> tuple[Dim, ...]:
+def _padded(shape: Sequence[Dim], dtype: DType) -> tuple[Dim, ...]:
     """A little larger, so that rows start on a cache line, and do not compete for few cache sets."""
     padded, stride = list(shape), dtype.bytes
     for dim in range(len(shape) - 1, 0, -1):

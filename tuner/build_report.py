@@ -27,6 +27,8 @@ class KernelReport:
     is_tunable: bool
     # The general one comes last.
     versions: tuple[Version, ...]
+    # Serves in the general one's place at small sizes.
+    small: Version | None = None
 
     @property
     def deciding(self) -> tuple[Version, ...]:
@@ -60,7 +62,10 @@ class BuildReport:
         def version(fields: Any) -> Version:
             return Version(**fields | {"sizes": None if fields["sizes"] is None else tuple(fields["sizes"])})
 
-        kernels = [
-            KernelReport(**k | {"versions": tuple(map(version, k["versions"]))}) for k in data["kernels"]
-        ]
-        return BuildReport(tuple(kernels), tuple(data["shapes"]), tuple(data["notes"]))
+        def kernel(fields: Any) -> KernelReport:
+            small = version(fields["small"]) if fields["small"] else None
+            return KernelReport(
+                **fields | {"versions": tuple(map(version, fields["versions"])), "small": small}
+            )
+
+        return BuildReport(tuple(map(kernel, data["kernels"])), tuple(data["shapes"]), tuple(data["notes"]))

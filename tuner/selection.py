@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tracetune.base.errors import Error
 from tracetune.base.target import Target, host
-from tracetune.codegen.kernel.generate import GENERATOR_VERSION
+from tracetune.codegen.kernel.generate import GENERATOR_VERSION, SMALL_SIZES
 from tracetune.database.records import Record, TargetRecord
+from tracetune.ir.loop import traffic
 from tracetune.ir.loop.kernel import Kernel
 from tracetune.runners.processor import cpu_model
 from tracetune.schedules.intrinsics import INTRINSICS
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 # A trace tuned for sizes that are further off than this factor serves worse than the default.
 _FURTHEST_FIT = 8
+_FEW_ROWS = 16
 
 
 def is_for(recorded: TargetRecord, target: Target) -> bool:
@@ -66,8 +69,9 @@ class Selector:
         versions.append(self._general(typical))
         shown = max(valid, key=_load, default=typical)
         calls = sum(task.calls for task in usual)
+        small = self._general(short) if (short := self._shortened(typical)) else None
         return KernelReport(
-            shown.key, shown.kernel.name, shown.description, calls, not shown.obstacle, tuple(versions)
+            shown.key, shown.kernel.name, shown.description, calls, not shown.obstacle, tuple(versions), small
         )
 
     def serving_targets(self) -> list[str]:
@@ -88,7 +92,24 @@ class Selector:
         records.sort(
             key=lambda r: (not is_for(r.target, self.target), misfit(r), [-size for size in r.workload.sizes])
         )
-        return self._first_that_replays(task, task.kernel, records, None)
+        version = self._first_that_replays(task, task.kernel, records, None)
+        if not task.sizes or task.obstacle or self.threads == 1:
+            return version
+        trace = Space(task.static, self.target, self.threads).for_other_sizes(Trace.from_json(version.trace))
+        return replace(version, trace=trace.to_json())
+
+    def _shortened(self, task: Task) -> Task | None:
+        """With few rows a kernel waits for its weights rather than its arithmetic, and wants other loops."""
+        if (
+            len(task.sizes) != 1
+            or task.sizes[0] <= 2 * SMALL_SIZES
+            or task.obstacle
+            or self.target.is_hexagon
+        ):
+            return None
+        short = Task(task.kernel, (_FEW_ROWS,))
+        weights = sum(map(traffic.bytes_of, traffic.streamed_weights(task.static)))
+        return short if weights > self.target.l1_bytes and not short.obstacle else None
 
     def _usable(self, task: Task) -> list[Record]:
         return self._nearest_first(self._best.get(task.key, ()))

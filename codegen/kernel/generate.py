@@ -21,6 +21,7 @@ from tracetune.schedules.schedule import Schedule
 
 # Raise it when the same trace gives code of another speed: recorded costs then count as stale.
 GENERATOR_VERSION = 1
+SMALL_SIZES = 40
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,15 @@ class KernelCode:
 
 
 def generate_kernel(
-    symbol: str, general: Schedule, variants: Mapping[tuple[int, ...], Schedule] = {}
+    symbol: str,
+    general: Schedule,
+    variants: Mapping[tuple[int, ...], Schedule] = {},
+    small: Schedule | None = None,
 ) -> KernelCode:
-    """`variants` are schedules of the kernel specialised to some sizes. `general` serves all others."""
+    """`variants` are schedules of the kernel specialised to some sizes. `general` serves all others.
+
+    `small` takes its place where no size exceeds `SMALL_SIZES`.
+    """
     module = ModuleBuilder(general.target)
     errors: list[str] = []
     kernel = general.kernel
@@ -58,21 +65,23 @@ def generate_kernel(
         frame.finish()
         return plan
 
-    plans = [define(f"{symbol}.general" if variants else symbol, general, not variants)]
-    if variants:
+    special: list[tuple[Schedule, str, tuple[int, ...]]] = [(s, "eq", sizes) for sizes, s in variants.items()]
+    if small:
+        special.append((small, "sle", (SMALL_SIZES,) * len(kernel.symbols)))
+    plans = [define(f"{symbol}.general" if special else symbol, general, not special)]
+    if special:
         entry = module.function(symbol, "i32", ["ptr", "ptr"])
-        for number, (sizes, schedule) in enumerate(variants.items()):
+        for number, (schedule, relation, sizes) in enumerate(special):
             plans.append(define(f"{symbol}.{number}", schedule, exported=False))
-            equal = [
-                entry.compare("icmp eq", _argument(entry, "i64", n), i64(size))
+            tests = [
+                entry.compare(f"icmp {relation}", _argument(entry, "i64", n), i64(size))
                 for n, size in enumerate(sizes, buffers)
             ]
-            match, other = entry.fresh("b"), entry.fresh("b")
-            entry.jump_if(functools.reduce(functools.partial(entry.binary, "and"), equal), match, other)
-            entry.start(match)
-            entry.line(f"ret {entry.call('i32', f'@{symbol}.{number}', *entry.params)}")
-            entry.start(other)
-        entry.line(f"ret {entry.call('i32', f'@{symbol}.general', *entry.params)}")
+            entry.branch(
+                functools.reduce(functools.partial(entry.binary, "and"), tests),
+                functools.partial(_return_from, entry, f"@{symbol}.{number}"),
+            )
+        entry.ret(entry.call("i32", f"@{symbol}.general", *entry.params))
     return KernelCode(
         symbol,
         str(module),
@@ -84,3 +93,8 @@ def generate_kernel(
 
 def _argument(fn: FunctionBuilder, type: str, slot: int) -> Value:
     return fn.load(type, fn.offset(fn.params[1], i64(8 * slot)))
+
+
+def _return_from(entry: FunctionBuilder, callee: str) -> None:
+    entry.ret(entry.call("i32", callee, *entry.params))
+    entry.start(entry.fresh("b"))

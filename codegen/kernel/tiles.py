@@ -17,7 +17,7 @@ from tracetune.codegen.kernel.memory import Lanes
 from tracetune.codegen.llvm.builder import Value, Values
 from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
-from tracetune.ir.loop.expr import Expr, Load
+from tracetune.ir.loop.expr import Buffer, Expr, Load
 from tracetune.ir.loop.stmt import LoopKind
 from tracetune.ir.symbolic import Axis, Compound, Dim
 from tracetune.schedules.lowering.tile import Tile, TileLoop
@@ -70,7 +70,7 @@ class TileEmitter:
         dims = expr.dims_in(*self.roots)
         inner = {loop.axis for loop in tile.spatial + tile.reduction}
         try:
-            self._hoist([*dims, *(fetch.offset for fetch in tile.fetches)], inner)
+            self._hoist(dims, inner)
             self.spatial(tile.spatial, [Point()])
         finally:
             self.frame.values = visible
@@ -149,10 +149,13 @@ class TileEmitter:
         extent = terms[0].place(extent) if terms else 0
 
         def serially() -> Values:
+            fetches = self._fetches(points) if loop is self.tile.fetching_loop and points else []
+            self._hoist([offset for _, offset in fetches], {loop.axis})
+
             def step(index: Value, current: Values) -> Values:
                 self.frame.values[loop.axis] = index
-                for fetch in self.tile.fetches if loop is self.tile.fetching_loop else ():
-                    memory.prefetch(self.frame, fetch.buffer, fetch.offset)
+                for buffer, offset in fetches:
+                    memory.prefetch(self.frame, buffer, offset)
                 if loop is self.tile.group:
                     return self._accumulate(points, terms, current, by_intrinsic=False)
                 return self._reduce(inner, points, terms, current)
@@ -180,6 +183,14 @@ class TileEmitter:
 
         placed = Axis(loop.axis.name, extent)
         return versions.cover(self.frame, placed, self._lanes_of(loop), emit, sums, halving=False)
+
+    def _fetches(self, points: list[Point]) -> list[tuple[Buffer, Dim]]:
+        first = points[0]
+        return [
+            (fetch.buffer, first.place(offset))
+            for fetch in self.tile.fetches
+            for offset in fetch.offsets(first.copies[fetch.rows].among if fetch.rows else 1)
+        ]
 
     def _accumulate(
         self, points: list[Point], terms: list[Point], sums: Values, by_intrinsic: bool

@@ -39,7 +39,7 @@ class _TilePrinter(LoopPrinter):
                 values = f"{LOOP_FUNCTIONS[loop.kind]}({self.dim(loop.axis.extent)})"
                 blocks.enter_context(self.block(f"for {self.names(loop.axis)} in {values}"))
                 for fetch in tile.fetches if loop is tile.fetching_loop else ():
-                    self.line(f"prefetch({self.names(fetch.buffer)}, byte={self.dim(fetch.offset)})")
+                    self.line(f"prefetch({self.names(fetch.buffer)})")
             for mask in filter(None, (tile.mask, tile.term_mask)):
                 blocks.enter_context(self.block(f"if {self.expression(mask)}"))
             texts = self.expressions([*tile.targets, *tile.values])

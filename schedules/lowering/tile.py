@@ -4,25 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tracetune.ir.loop.expr import Buffer, Expr, Load
+from tracetune.ir.loop.expr import Expr, Load
 from tracetune.ir.loop.kernel import Reducer
 from tracetune.ir.loop.stmt import LoopKind, Stmt
-from tracetune.ir.symbolic import Axis, Dim
+from tracetune.ir.symbolic import Axis
 from tracetune.schedules.intrinsics import Intrinsic
+from tracetune.schedules.lowering.fetching import Fetch
 
 
 @dataclass(frozen=True)
 class TileLoop:
     axis: Axis
     kind: LoopKind
-
-
-@dataclass(frozen=True)
-class Fetch:
-    """A hint to bring in the cache line `offset` bytes into `buffer`, which may lie outside it."""
-
-    buffer: Buffer
-    offset: Dim
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,18 @@ from tracetune.base.errors import ScheduleError, UsageError
 from tracetune.base.target import Target
 from tracetune.ir.loop.kernel import Kernel, Stage
 from tracetune.schedules.schedule import Schedule
+from tracetune.schedules.search.costs import costs
 from tracetune.schedules.search.estimate import estimate
 from tracetune.schedules.search.registers import forms, nearest
 from tracetune.schedules.search.rules import Rules
+from tracetune.schedules.trace import Trace
 
 Point = dict[str, int]
 Rule = Callable[[Schedule], object]
 
 _BUILT_IN = "built_in"
 _DESCENT_ROUNDS = 3
+_TASKS_PER_THREAD = 4
 _CLEAR_GAIN = 0.995
 # The estimate compares schedules with different vector axes only roughly.
 _CLEAR_GAIN_OF_FORM = 0.8
@@ -82,6 +85,23 @@ class Space:
     def point_near(self, decisions: Mapping[str, Any]) -> Point:
         """The default, changed as the decisions of a similar kernel's trace suggest."""
         return self._default | {name: n for name, n in self.point_of(decisions).items() if name in decisions}
+
+    def for_other_sizes(self, trace: Trace) -> Trace:
+        """With more tasks if it has few: they balance at one size, and leave threads idle at another."""
+
+        def has_plenty(schedule: Schedule | None) -> bool:
+            blocks = costs(schedule, self.threads).blocks if schedule else ()
+            tasks = max((block.tasks for block in blocks), default=0)
+            return tasks == 1 or tasks >= _TASKS_PER_THREAD * self.threads
+
+        point = self.point_of(trace.decisions)
+        own = self._costed(point).schedule
+        if own is None or own.trace.fingerprint != trace.fingerprint or has_plenty(own):
+            return trace
+        counts = [name for name in self.knobs if name.startswith("tasks")]
+        finer = (self._costed(point | {name: len(self.knobs[name]) - 1}) for name in counts)
+        best = min((o for o in finer if has_plenty(o.schedule)), key=lambda o: o.seconds, default=None)
+        return best.schedule.trace if best and best.schedule else trace
 
     def why_not_tensorized(self) -> dict[str, str]:
         """The reason, for each reduction that no intrinsic can run."""

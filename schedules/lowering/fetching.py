@@ -1,0 +1,74 @@
+"""Spreads a prefetch evenly over the arithmetic that runs before its data is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tracetune.ir import symbolic
+from tracetune.ir.loop.expr import Buffer
+from tracetune.ir.symbolic import Axis, Dim
+from tracetune.schedules.lowering.regions import Range
+
+CACHE_LINE = 64
+_MOST_LINES = 12  # in one step of a reduction
+
+
+class Rows(NamedTuple):
+    """A tile's unrolled axis, the row that it stands for, and the rows that run before the data is due."""
+
+    axis: Axis
+    position: Dim
+    covered: Range
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """A hint to bring in bytes of `buffer`, which may lie outside it.
+
+    A tile begins at the byte `start`. Each value of `step` moves on by `length / shares`, and by
+    that much for each row of the tile if `rows` is set, so that a short tile fetches less.
+    """
+
+    buffer: Buffer
+    start: Dim
+    step: Dim
+    length: Dim
+    shares: Dim
+    rows: Axis | None
+
+    def offsets(self, rows: int) -> list[Dim]:
+        """Of the cache lines for one step."""
+        stride = symbolic.ceil_div(self.length * rows, self.shares)
+        # Strides are longest where the loops are cut short. Cover them down to a third of their length.
+        longest = stride if isinstance(stride, int) else 3 * symbolic.interval(stride)[0]
+        lines = max(1, min(int(-(-longest // CACHE_LINE)), _MOST_LINES))
+        return [self.start + self.step * stride + line * CACHE_LINE for line in range(lines)]
+
+
+def spread(
+    buffer: Buffer, span: Range, around: Mapping[Axis, Dim], steps: Mapping[Axis, Dim], rows: Rows | None
+) -> Fetch:
+    """`span` is fetched during the loops `around` a tile and its `steps`, which map to their most trips."""
+    counted = {**around, **steps}
+    trips = {
+        axis: axis.extent if symbolic.symbols_of(axis.extent).isdisjoint(counted) else most
+        for axis, most in counted.items()
+    }
+    if rows and around.keys() <= symbolic.symbols_of(rows.position):
+        first, size, ends = rows.covered
+        done, total = rows.position - first, symbolic.minimum(size, *(end - first for end in ends))
+    else:
+        extents = [trips[axis] for axis in around]
+        done, total, rows = symbolic.flat_index(around, extents), symbolic.product(extents), None
+    start, length = span.start * buffer.dtype.bytes, span.size * buffer.dtype.bytes
+    extents = [trips[axis] for axis in steps]
+    return Fetch(
+        buffer,
+        start + done * length // symbolic.maximum(total, 1),
+        symbolic.flat_index(steps, extents),
+        length,
+        symbolic.maximum(total * symbolic.product(extents), 1),
+        rows.axis if rows else None,
+    )
