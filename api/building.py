@@ -51,7 +51,7 @@ def build(
     The result takes every size, and has code of its own for `shapes`: by default, for those that the
     model was tuned at. With `strict`, a kernel without a record is an error. See also `report_of`.
     Given several targets, the model runs the best for this CPU, and `save` writes them all to one file.
-    `precision` is int8 or bf16. With `tolerance`, layers are lowered only while the outputs for the
+    `precision` is int8, int16 or bf16. With `tolerance`, layers are lowered only while the outputs for the
     sample `inputs` stay that close to float32's.
     """
     if mode not in ("compiled", "bytecode"):

@@ -54,13 +54,13 @@ def test_all_unsupported_operators_are_named_at_once():
             a = Frobnicate(x)
             b = local.helper(a)
             y = If(c) <
-                then_branch = t () => (p) { p = SequenceEmpty() },
+                then_branch = t () => (p) { p = ImageDecoder() },
                 else_branch = e () => (q) { q = Relu(b) }
             >
         }""",
         functions='<domain: "local", opset_import: ["acme": 1]> helper (u) => (v) { v = acme.Twist(u) }',
     )
-    with pytest.raises(tt.ModelError, match=r"operators: Frobnicate, SequenceEmpty, acme\.Twist$"):
+    with pytest.raises(tt.ModelError, match=r"operators: Frobnicate, ImageDecoder, acme\.Twist$"):
         tt.from_onnx(model)
 
 
