@@ -5,14 +5,17 @@ from __future__ import annotations
 import itertools
 
 from tracetune.base.errors import ModelError
+from tracetune.frontends.control import item_at
 from tracetune.frontends.onnx.converters.shapes import as_shape
 from tracetune.frontends.onnx.node import Node, converts
 from tracetune.frontends.onnx.sequences import TensorSequence, fixed
 from tracetune.frontends.writer import Tensor
 from tracetune.ir import symbolic
-from tracetune.ir.ops import manipulation
+from tracetune.ir.ops import manipulation, reduction, scan
 from tracetune.ir.ops.sizes import axis_in, from_end, is_negative, replaced
 from tracetune.ir.symbolic import Dim
+
+_INCOMPLETE = "the parts of a split do not add up to the whole"
 
 
 @converts("SequenceEmpty", "SequenceConstruct")
@@ -24,9 +27,11 @@ def _construct(node: Node) -> TensorSequence:
 def _split(node: Node) -> TensorSequence:
     x, split = node[0], node.optional(1)
     axis = axis_in(node.attr("axis"), x.rank)
+    if split and not isinstance(split.size, int):
+        return _split_by_any_count(node, x, axis, split.reshape(split.size))
     if split and split.rank:
         bounds: list[Dim] = [0, *itertools.accumulate(as_shape(node, node.required_sizes(1)))]
-        node.writer.require(bounds[-1], x.shape[axis], "the parts of a split do not add up to the whole")
+        node.writer.require(bounds[-1], x.shape[axis], _INCOMPLETE)
         return TensorSequence.of([x.slice(axis, *pair) for pair in itertools.pairwise(bounds)])
     size = node.size(1) if split else 1
     node.writer.require(symbolic.minimum(size, 1), 1, "the parts of a split must have a positive size")
@@ -38,6 +43,19 @@ def _split(node: Node) -> TensorSequence:
         return piece if split else piece.reshape(*replaced(x.shape, axis, *kept))
 
     return TensorSequence(symbolic.ceil_div(x.shape[axis], size), part)
+
+
+def _split_by_any_count(node: Node, x: Tensor, axis: int, sizes: Tensor) -> TensorSequence:
+    writer, ends = node.writer, sizes.apply(scan.cumulative_sum, axis=0)
+    (total,) = writer.sizes(sizes.apply(reduction.reduce_sum, axes=(0,)))
+    writer.require(total, x.shape[axis], _INCOMPLETE)
+
+    def part(position: Dim) -> Tensor:
+        index = writer.from_sizes([position], ())
+        end, size = as_shape(node, [writer.sizes(item_at(y, index))[0] for y in (ends, sizes)])
+        return x.slice(axis, end - size, end)
+
+    return TensorSequence(sizes.size, part)
 
 
 @converts("SequenceLength")

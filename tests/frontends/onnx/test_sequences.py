@@ -35,6 +35,14 @@ def test_a_position_may_arrive_as_data():
             run(model, {"x": floats(RNG, 3, 2), "i": np.array(i)})
 
 
+def test_the_number_of_sizes_may_vary():
+    model = graph_model(
+        "(float[n] x, int64[k] sizes, int64 i) => (y) { s = SplitToSequence(x, sizes) y = SequenceAt(s, i) }"
+    )
+    calls = [([2, 1, 3], 1), ([2, 1, 3], -1), ([6], 0)]
+    check_model(model, *({"x": floats(RNG, 6), "sizes": np.array(s), "i": np.array(i)} for s, i in calls))
+
+
 @pytest.mark.parametrize("attrs", ["axis=0", "axis=-1, new_axis=1"])
 def test_lists_are_edited_and_joined(attrs):
     model = graph_model(
