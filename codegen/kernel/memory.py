@@ -89,6 +89,9 @@ def store(frame: Frame, address: Address, value: Value, at: Lanes) -> None:
     value, mask = lanes.splat(fn, value, at.width), _mask(frame, at)
     if _lane_stride(address, at) != 1:
         kind, target = "scatter", _lane_pointers(frame, address, at)
+    elif mask == lanes.first_lanes(1, at.width):
+        # For AVX-512, LLVM would do this itself, but forget to narrow the value and so write too much.
+        return fn.store(lanes.extract(fn, value, 0), _first_pointer(frame, address, at), align)
     elif mask is not None:
         kind, target = "store", _first_pointer(frame, address, at)
     else:

@@ -126,3 +126,16 @@ def test_the_default_matmul_keeps_its_tile_in_registers(name, multiply_add, stac
     )
     assert len(re.findall(multiply_add, hottest)) >= target.vector_registers * 5 // 8
     assert not re.search(rf"(mm\d|\t\w+\tq\d).*{stack}|{stack}.*mm\d", hottest)
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow"), [(DType.INT32, DType.UINT8), (DType.INT32, DType.INT16), (DType.INT64, DType.INT32)]
+)
+def test_a_narrowed_tail_of_one_element_is_stored_alone(wide, narrow):
+    kernel = define(
+        lambda x: compute((17,), lambda i: (x[i] * x[i]).astype(narrow)), [Buffer("x", (17,), wide)]
+    )
+    space = Space(kernel, Target.parse(), 1)
+    x = np.arange(17, dtype=wide.numpy)
+    (y,) = run(space.schedule(space.default()), [x])
+    np.testing.assert_array_equal(y, (x * x).astype(narrow.numpy))
