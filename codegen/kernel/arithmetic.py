@@ -113,19 +113,20 @@ def _saturate(fn: FunctionBuilder, value: Value, result: DType) -> Value:
     """Spelled out, because LLVM's saturating conversions run one lane at a time on x86."""
     lowest, highest = result.limits
 
-    def against(comparison: str, bound: float) -> tuple[Value, Value]:
-        limit = literal_like(value, constant(bound, DType.FLOAT64).text)
-        return fn.compare(f"fcmp {comparison}", value, limit), limit
+    def limit(bound: float) -> Value:
+        return literal_like(value, constant(bound, DType.FLOAT64).text)
+
+    def kept_if(comparison: str, x: Value, bound: float) -> Value:
+        return fn.select(fn.compare(f"fcmp {comparison}", x, limit(bound)), x, limit(bound))
 
     zero = Value(value.type, "zeroinitializer")
     number = fn.select(fn.compare("fcmp uno", value, value), zero, value) if result.is_signed else value
-    raised = fn.select(*against("olt" if result.is_signed else "ult", lowest), number)
-    too_large, _ = against("oge", highest + 1)
-    wide = "i32" if result.bits < 32 else register_type(result)
-    whole = _convert(fn, "fptoui" if result.bits >= 32 and not result.is_signed else "fptosi", raised, wide)
-    return _convert(
-        fn, "trunc", fn.select(too_large, literal_like(whole, highest), whole), register_type(result)
-    )
+    raised = kept_if("ogt", number, lowest)
+    if result.bits < 32:  # The highest value is exact as a float.
+        whole = _convert(fn, "fptosi", kept_if("olt", raised, highest), "i32")
+        return _convert(fn, "trunc", whole, register_type(result))
+    whole = _convert(fn, "fptosi" if result.is_signed else "fptoui", raised, register_type(result))
+    return fn.select(fn.compare("fcmp oge", value, limit(highest + 1)), literal_like(whole, highest), whole)
 
 
 def _float(fn: FunctionBuilder, op: str, values: Sequence[Value]) -> Value:

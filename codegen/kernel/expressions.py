@@ -156,6 +156,10 @@ class Evaluation:
             ):
                 dims = [point.place(cast("Dim", side)) for side in (left, right)]
                 operands = [frame.dim(dim, narrowest(*dims)) for dim in dims]
+            case Apply("cast", (Apply("min", (Apply("max", (x, Const(low))), Const(high))),), dtype) if (
+                x.dtype.is_float and dtype.is_integer and (low, high) == dtype.limits
+            ):
+                operands = [self.value(x, point)]  # The cast saturates by itself.
             case Apply():
                 operands = [self.value(operand, point) for operand in node.operands]
             case Load():
