@@ -213,8 +213,8 @@ class _Lowering:
         parts = [(block, self._block(block, domains[block])) for block in leading]
         parts.append((loop.block, rest()))
         parts += [(block, self._block(block, domains[block])) for block in guests if block.trails]
-        body: list[stmt.Stmt] = []
-        for (producer, before), (block, own) in itertools.pairwise([(None, ()), *parts]):
+        body = list(parts[0][1])
+        for (producer, before), (block, own) in itertools.pairwise(parts):
             if (
                 producer in allocated
                 and len(before) == len(own) == 1

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from llvmlite import binding
 
 from tracetune.base.target import Target
 
+_options = threading.Lock()  # LLVM has one set for the whole process.
+
 
 def compile_object(llvm_ir: str, target: Target) -> bytes:
     """A position-independent ELF object."""
-    with binding.create_context() as context, _parse(llvm_ir, target, context) as module:
+    with _parsed(llvm_ir, target) as module:
         return _machine(target).emit_object(module)
 
 
 def compile_assembly(llvm_ir: str, target: Target) -> str:
-    with binding.create_context() as context, _parse(llvm_ir, target, context) as module:
+    with _parsed(llvm_ir, target) as module:
         return _machine(target).emit_assembly(module)
 
 
-def _parse(llvm_ir: str, target: Target, context: binding.ContextRef) -> binding.ModuleRef:
+@contextmanager
+def _parsed(llvm_ir: str, target: Target) -> Iterator[binding.ModuleRef]:
     # A context of its own, since a context keeps every constant and type that it has ever seen.
-    module = binding.parse_assembly(llvm_ir, context)
-    module.data_layout = str(_machine(target).target_data)
-    module.verify()
-    return module
+    with _options, binding.create_context() as context, binding.parse_assembly(llvm_ir, context) as module:
+        module.data_layout = str(_machine(target).target_data)
+        module.verify()
+        # With 16 registers a tile takes them all, and the scheduler's early loads would push it out.
+        binding.set_option("tracetune", f"-enable-misched={int(target.vector_registers > 16)}")
+        yield module
 
 
 @functools.cache
@@ -35,7 +43,7 @@ def _machine(target: Target) -> binding.TargetMachine:
     return binding.Target.from_triple(target.triple).create_target_machine(
         cpu=_baseline(target),
         # HVX's own float format is not IEEE 754.
-        features=",".join(features + ["-hvx-qfloat"] * target.is_hexagon),
+        features=",".join([*features, "-hvx-qfloat"] if target.is_hexagon else features),
         opt=2,
         reloc="pic",
         codemodel="small",

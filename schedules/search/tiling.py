@@ -11,7 +11,7 @@ from tracetune.schedules.records import Loop
 from tracetune.schedules.schedule import Schedule
 from tracetune.schedules.search.groups import Group
 from tracetune.schedules.search.members import PARALLEL_WORK, TASK, TILE, Member
-from tracetune.schedules.search.profile import Access
+from tracetune.schedules.search.profile import Access, Profile
 from tracetune.schedules.search.registers import Ask
 
 ALL = 1 << 30
@@ -114,7 +114,7 @@ def _axis_order(group: Group, vector: int | None, ask: Ask) -> list[int]:
     facts, shared = group.facts[group.main], group.shared[group.main]
     axes = sorted(group.tile_axes, key=shared.__getitem__)
     if not (
-        facts.is_contraction and len(axes) > 1 and ask("vector_outside", (False, True), not facts.is_window)
+        facts.is_contraction and len(axes) > 1 and ask("vector_outside", (False, True), not _by_rows(facts))
     ):
         return axes
     if vector is None:
@@ -126,6 +126,15 @@ def _axis_order(group: Group, vector: int | None, ask: Ask) -> list[int]:
         if facts.extents[shared[a]] == 1 or all(r.strides[shared[a]] != 0 for r in facts.reads)
     ]
     return [*batch, vector, *[axis for axis in others if axis not in batch]]
+
+
+@functools.lru_cache(maxsize=1024)
+def _by_rows(facts: Profile) -> bool:
+    """Whether each thread had better read all the weights than all the activations."""
+    sizes = {False: 0.0, True: 0.0}
+    for access in (*facts.reads, facts.write):
+        sizes[access.buffer.constant] += access.elements(facts.extents) * access.buffer.dtype.bytes
+    return 0 < sizes[True] < sizes[False]
 
 
 @functools.lru_cache(maxsize=1024)
