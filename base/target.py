@@ -14,6 +14,7 @@ from tracetune.base.dtypes import DType
 from tracetune.base.errors import UsageError
 
 KIB = 1024
+CACHE_LINE = 64
 _SCALAR_LANES, _SCALAR_VECTORS = 4, 6
 
 _V2 = frozenset({"sse4.2", "popcnt"})

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tracetune.base.target import CACHE_LINE
 from tracetune.codegen.llvm.builder import FunctionBuilder, Value, Values, i32, i64
 
-_LINE = 64
 _SMALLEST_SHARED = 32 << 10  # a smaller tensor is written by one thread
 _FIELDS = 3
 
@@ -20,7 +20,9 @@ _FIELDS = 3
 def describe(tensors: Sequence[tuple[int, int, bool]], threads: int) -> np.ndarray:
     """From (address, bytes, is an input): a count, then the address, lines per thread and flag of each."""
     rows = [
-        (at, size // _LINE // threads, written) for at, size, written in tensors if size >= _SMALLEST_SHARED
+        (at, size // CACHE_LINE // threads, written)
+        for at, size, written in tensors
+        if size >= _SMALLEST_SHARED
     ]
     return np.array([len(rows), *(field for row in rows for field in row)], np.int64)
 
@@ -38,7 +40,7 @@ def emit_visit(caller: FunctionBuilder, context: Value, description: Value) -> N
         is_input = task.compare("icmp ne", written, i64(0))
 
         def touch(line: Value, _: Values) -> None:
-            place = task.offset(start, line, f"[{_LINE} x i8]")
+            place = task.offset(start, line, f"[{CACHE_LINE} x i8]")
             byte = task.effect("i8", f"load volatile i8, {place}")
             task.branch(is_input, lambda: task.line(f"store volatile {byte}, {place}"))
 

@@ -11,6 +11,7 @@ from tracetune.base.errors import UsageError
 from tracetune.base.target import Target
 from tracetune.ir.loop.define import define, reduce
 from tracetune.ir.loop.expr import Buffer
+from tracetune.ir.loop.grid import extent_of
 from tracetune.ir.loop.kernel import Kernel, Stage
 
 
@@ -36,12 +37,12 @@ class Intrinsic:
 
     @property
     def lanes(self) -> int:
-        return int(str(self.stage.axes[0].extent))
+        return extent_of(self.stage.axes[0])
 
     @property
     def group(self) -> int:
         """How many terms it adds to each result."""
-        return int(str(self.stage.reduce_axes[0].extent)) if self.stage.reduce_axes else 1
+        return extent_of(self.stage.reduce_axes[0]) if self.stage.reduce_axes else 1
 
     @property
     def instructions(self) -> int:

@@ -16,17 +16,16 @@ from tracetune.ir.loop.kernel import Kernel, LoopStage, Stage
 from tracetune.ir.loop.stmt import Allocate, Body, For, If, Let, LoopKind
 from tracetune.ir.symbolic import Axis, Dim, Symbol
 from tracetune.schedules.lowering.epilogue import with_epilogue
-from tracetune.schedules.lowering.fetching import CACHE_LINE, Fetch, Rows, spread
+from tracetune.schedules.lowering.fetching import Fetch, Rows, spread
 from tracetune.schedules.lowering.interior import with_interior
 from tracetune.schedules.lowering.nest import Nest
 from tracetune.schedules.lowering.regions import Range, region_read
+from tracetune.schedules.lowering.storage import Storage, padded
 from tracetune.schedules.lowering.tile import Tile, TileLoop
 from tracetune.schedules.primitives.placement import one_to_one_read
 from tracetune.schedules.primitives.tensorize import match_operands
 from tracetune.schedules.records import Block, Layout, Loop, Prefetch
 from tracetune.schedules.state import ScheduleState
-
-_CONFLICTING_STRIDE = 1024
 
 
 @dataclass(frozen=True)
@@ -44,22 +43,6 @@ def lower(schedule: ScheduleState) -> LoweredKernel:
     return LoweredKernel(schedule.kernel, _Lowering(schedule).kernel_body())
 
 
-class _Storage(NamedTuple):
-    """Where the part of a buffer from `starts` on is kept."""
-
-    buffer: Buffer
-    starts: tuple[Dim, ...]
-    layout: Layout
-
-    def at(self, indices: Sequence[Dim | Expr]) -> Load:
-        local = [
-            index if start == 0 else index - start for index, start in zip(indices, self.starts, strict=True)
-        ]
-        sizes = dict(self.layout.blocks)
-        outer = (local[dim] // sizes[dim] if dim in sizes else local[dim] for dim in self.layout.order)
-        return self.buffer[*outer, *(local[dim] % size for dim, size in sizes.items())]
-
-
 class _Entered(NamedTuple):
     """A loop around the current position, with the axis that counts it unless it runs just once."""
 
@@ -72,7 +55,7 @@ class _Lowering:
     def __init__(self, schedule: ScheduleState) -> None:
         self.schedule = schedule
         self.sites = schedule.sites()
-        self.storage: dict[Buffer, _Storage] = {}
+        self.storage: dict[Buffer, Storage] = {}
         self.path: list[_Entered] = []
         self.spans: dict[tuple[Block, Prefetch], tuple[Range, list[Range]]] = {}
 
@@ -99,9 +82,9 @@ class _Lowering:
                 ranges = region[: output.rank] if region else [Range(0, extent) for extent in output.shape]
                 layout = self.schedule.layouts.get(output, Layout(tuple(range(output.rank))))
                 shape = layout.shape([r.size for r in ranges])
-                shape = shape if self.schedule.target.is_hexagon else _padded(shape, output.dtype)
+                shape = shape if self.schedule.target.is_hexagon else padded(shape, output.dtype)
                 made.append(replace(output, shape=shape))
-                self.storage[output] = _Storage(made[-1], tuple(r.start for r in ranges), layout)
+                self.storage[output] = Storage(made[-1], tuple(r.start for r in ranges), layout)
         return made
 
     def _stored(self, roots: Iterable[Expr]) -> tuple[Expr, ...]:
@@ -300,21 +283,6 @@ class _Lowering:
                 axis = unrolled[0].steps[0][0]
                 rows = Rows(tiled[unrolled[0]].axis, position[axis], covered[axis])
             yield spread(prefetch.buffer, span, around, steps, rows)
-
-
-def _padded(shape: Sequence[Dim], dtype: DType) -> tuple[Dim, ...]:
-    """A little larger, so that rows start on a cache line, and do not compete for few cache sets."""
-    padded, stride = list(shape), dtype.bytes
-    for dim in range(len(shape) - 1, 0, -1):
-        if not isinstance(extent := shape[dim], int):
-            break
-        line = max(1, CACHE_LINE // stride)
-        if dim == len(shape) - 1 and extent > 2 * line:
-            extent += -extent % line
-        if shape[dim - 1] != 1 and stride * extent % _CONFLICTING_STRIDE == 0 < extent:
-            extent += line
-        padded[dim], stride = extent, stride * max(extent, 1)
-    return tuple(padded)
 
 
 def _stage(block: Block) -> Stage:

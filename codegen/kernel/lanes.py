@@ -35,7 +35,7 @@ def shaped_like(value: Value, element: str) -> str:
 def suffix(type: str) -> str:
     """How the name of an overloaded LLVM intrinsic spells `type`."""
     lanes, element = split_type(type)
-    return f"v{lanes}" * bool(lanes) + _SUFFIXES.get(element, element)
+    return (f"v{lanes}" if lanes else "") + _SUFFIXES.get(element, element)
 
 
 def literal_like(value: Value, text: object) -> Value:

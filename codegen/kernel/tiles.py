@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -75,7 +75,7 @@ class TileEmitter:
         finally:
             self.frame.values = visible
 
-    def _hoist(self, dims: Sequence[Dim], inner: set[Axis]) -> None:
+    def _hoist(self, dims: Iterable[Dim], inner: set[Axis]) -> None:
         """LLVM does not move a division out of a loop by itself."""
         for atom in (atom for dim in dims for term in symbolic.terms_of(dim) for atom in term):
             if isinstance(atom, Compound) and atom.symbols.isdisjoint(inner):

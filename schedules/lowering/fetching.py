@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tracetune.base.target import CACHE_LINE
 from tracetune.ir import symbolic
 from tracetune.ir.loop.expr import Buffer
 from tracetune.ir.symbolic import Axis, Dim
 from tracetune.schedules.lowering.regions import Range
 
-CACHE_LINE = 64
 _MOST_LINES = 12  # in one step of a reduction
 
 

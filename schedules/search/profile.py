@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tracetune.base.target import Target
+from tracetune.base.target import CACHE_LINE, Target
 from tracetune.ir import symbolic
 from tracetune.ir.loop import expr
 from tracetune.ir.loop.expr import Apply, Buffer, Expr, Load
@@ -19,7 +19,7 @@ from tracetune.schedules.primitives.padding import product_factors
 _INSTRUCTIONS = {"exp": 14, "erf": 20, "tanh": 18, "div": 8, "sqrt": 10, "floordiv": 40, "mod": 40, "rem": 40}
 _LIBRARY_CALL = 400
 _MOST_SELECTED = 64
-_LINE, _PAGE = 64, 4096
+_PAGE = 4096
 _NATIVE_FUNCTIONS = {"floor", "ceil", "round"}
 
 
@@ -62,7 +62,7 @@ class Access:
             size = 1 + sum([step * (cover[axis] - 1) for axis, step in terms])
             if size > 1 and run < stride:
                 itemsize = self.buffer.dtype.bytes
-                return max(1, math.gcd(stride * itemsize, _PAGE) / max(run * itemsize, _LINE))
+                return max(1, math.gcd(stride * itemsize, _PAGE) / max(run * itemsize, CACHE_LINE))
             run, stride = run * min(size, extent), stride * extent
         return 1
 

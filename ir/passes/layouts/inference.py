@@ -211,7 +211,9 @@ class _Graph:
             if ranks[1] == 2 and self.is_weight(call.args[1]):
                 self.seeds += [(args[1], "IO"), *((t, UNKNOWN * (ranks[0] - 1) + "C") for t in rows)]
             usual = {1: "C", 2: "NC", 3: "NTC"}.get(ranks[0], "")
-            self.guesses += [*((t, usual) for t in rows if usual), *[(args[1], "IO")] * (ranks[1] == 2)]
+            self.guesses += [(t, usual) for t in rows if usual]
+            if ranks[1] == 2:
+                self.guesses.append((args[1], "IO"))
         elif (
             name == "gather"
             and ranks[:1] == [2]
