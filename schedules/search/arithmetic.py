@@ -86,8 +86,8 @@ def tile_cycles(
         step += (prices.load + edges) * fetching + prices.trip / shape.unroll
         if facts.reduces:
             operands = min(rows, vectors) + 1
-            if shape.unroll > 1 and facts.registers > 16:  # LLVM loads the next step's early.
-                operands += 2
+            if block.intrinsic and not schedule.target.is_hexagon:
+                operands += min(shape.unroll, 4) - 1  # LLVM loads the following steps' vectors early.
             if window > 1:  # The weights of the unrolled steps, and the loads that they share.
                 operands = min(rows + vectors, (shape.unroll + window) * vectors)
             if facts.is_guarded:  # Addresses and masks have registers of their own, which run out too.
