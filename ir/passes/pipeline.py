@@ -7,6 +7,8 @@ from tracetune.base.target import Target
 from tracetune.ir.graph.nodes import Module
 from tracetune.ir.graph.wellformed import check_well_formed
 from tracetune.ir.loop.evaluate import evaluate as evaluate_in_numpy
+from tracetune.ir.passes.bytes.unsigned import unsign_weights
+from tracetune.ir.passes.bytes.widened import widen_bytes
 from tracetune.ir.passes.canonical import canonicalize_kernels
 from tracetune.ir.passes.closures import lift_lambdas
 from tracetune.ir.passes.common_subexpressions import share_common_subexpressions
@@ -20,7 +22,6 @@ from tracetune.ir.passes.names import assign_names
 from tracetune.ir.passes.offload import offload_graph_patterns, offload_loop_patterns
 from tracetune.ir.passes.quantized.fusion import fuse_quantized
 from tracetune.ir.passes.siblings import merge_sibling_layers
-from tracetune.ir.passes.unsigned_weights import unsign_weights
 from tracetune.ir.passes.views import absorb_views, reshape_as_view
 from tracetune.ir.passes.weight_lifting import lift_weights
 from tracetune.ir.passes.weight_packing import pack_weights
@@ -51,6 +52,7 @@ def lowering(target: Target, evaluate: Evaluator = evaluate_in_numpy) -> Sequenc
             canonicalize_kernels,
             use_winograd(target),
             unsign_weights(target),
+            widen_bytes(target),
             pack_weights(target),
             share_common_subexpressions,  # A shared weight is packed once.
             fold_constants(evaluate),

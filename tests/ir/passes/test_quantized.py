@@ -104,7 +104,21 @@ def test_products_reach_the_dot_product_instruction(name, scheme, target, tmp_pa
     (task,) = (task for task in tasks if any(map(contraction_factors, task.kernel.stages)))
     space = Space(task.static, tt.Target.parse(target), 1)
     wanted = {"icelake-server": "avx512vnni", "alderlake": "avxvnni", "x86-64-v3": "avx2"}.get(target, "neon")
-    assert f"int8_{wanted}" in str(space.schedule(space.default()).trace)
+    # With AVX2 alone, a layer of many rows has its operands widened first.
+    width = 16 if target == "x86-64-v3" else 8
+    assert f"int{width}_{wanted}" in str(space.schedule(space.default()).trace)
+
+
+@pytest.mark.skipif(not tt.Target.parse("haswell").runs_here, reason="it needs AVX2")
+@pytest.mark.parametrize(("rows", "terms", "bits"), [(19, 34, 16), (19, 33, 8), (3, 34, 8)])
+def test_widened_bytes_give_exact_products(rows, terms, bits):
+    rng = np.random.default_rng(0)
+    x, w = rng.choice([0, 255], (rows, terms)).astype("u1"), rng.choice([-128, 127], (terms, 21)).astype("i1")
+    text = f"(uint8[{rows}, {terms}] x) => (int32[{rows}, 21] y) {{ y = MatMulInteger(x, w) }}"
+    model = float_model(text, w=w)
+    (task,) = tt.tasks(model, target="haswell")
+    assert [buffer.dtype.bits for buffer in task.kernel.inputs if buffer.constant] == [bits]
+    assert np.array_equal(tt.build(model, target="haswell")(x), x.astype("i4") @ w.astype("i4"))
 
 
 def test_a_bias_that_fills_32_bits_does_not_wrap(tmp_path):
