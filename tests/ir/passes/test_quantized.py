@@ -115,7 +115,7 @@ def test_widened_bytes_give_exact_products(rows, terms, bits):
     rng = np.random.default_rng(0)
     x, w = rng.choice([0, 255], (rows, terms)).astype("u1"), rng.choice([-128, 127], (terms, 21)).astype("i1")
     text = f"(uint8[{rows}, {terms}] x) => (int32[{rows}, 21] y) {{ y = MatMulInteger(x, w) }}"
-    model = float_model(text, w=w)
+    model = float_model(text, rng, w=w)
     (task,) = tt.tasks(model, target="haswell")
     assert [buffer.dtype.bits for buffer in task.kernel.inputs if buffer.constant] == [bits]
     assert np.array_equal(tt.build(model, target="haswell")(x), x.astype("i4") @ w.astype("i4"))
