@@ -12,7 +12,7 @@ from tracetune.ir import symbolic
 from tracetune.ir.loop.expr import Buffer
 from tracetune.ir.symbolic import Compound, Dim, Symbol
 
-_WIDEST_LOAD = 512  # in bytes
+NOWHERE_BYTES = 512
 _NARROW_LIMIT = 1 << 30  # leaves room for the lanes past a tail
 
 
@@ -29,7 +29,7 @@ class Frame:
         self._status = self.fn.alloca(4)
         self.fn.store(i32(0), self._status)
         # Stands in for the address of an access that is masked out as a whole.
-        self.nowhere = self.fn.alloca(_WIDEST_LOAD)
+        self.nowhere = self.fn.alloca(NOWHERE_BYTES)
 
     def report(self, status: Value) -> None:
         self.fn.store(intrinsic(self.fn, "smax", self.fn.load("i32", self._status), status), self._status)

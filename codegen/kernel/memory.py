@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tracetune.codegen.kernel import lanes
-from tracetune.codegen.kernel.frame import Frame, narrowest
+from tracetune.codegen.kernel.frame import NOWHERE_BYTES, Frame, narrowest
 from tracetune.codegen.llvm.builder import Value, i32, i64
 from tracetune.ir import symbolic
 from tracetune.ir.loop.expr import Buffer
@@ -53,14 +53,14 @@ def load(frame: Frame, address: Address, element: str, at: Lanes, per_lane: int 
     if stride != per_lane and not is_short:
         pointers, mask = _lane_pointers(frame, address, at), _mask(frame, at)
         return _masked(frame, "gather", type, pointers, mask or lanes.first_lanes(at.width, at.width), align)
+    assert isinstance(stride, int)
     first = _first_pointer(frame, address, at)
-    if at.predicate and not lanes.lanes_of(at.predicate):
+    if at.predicate and not lanes.lanes_of(at.predicate) and at.width * stride * align <= NOWHERE_BYTES:
         # With a mask, an address in an unmapped page would cost hundreds of cycles.
         first, at = fn.select(at.predicate, first, frame.nowhere), at._replace(predicate=None)
     mask = _mask(frame, at)
     if stride == per_lane:
         return _masked(frame, "load", type, first, mask, align) if mask else fn.load(type, first, align)
-    assert isinstance(stride, int)
     span = at.width * (1 << (stride - 1).bit_length())
     if at.active and at.predicate is None:
         needed = lanes.first_lanes((at.active - 1) * stride + 1, span)

@@ -42,7 +42,7 @@ class Fetch:
         """Of the cache lines for one step."""
         stride = symbolic.ceil_div(self.length * rows, self.shares)
         # Strides are longest where the loops are cut short. Cover them down to a third of their length.
-        longest = stride if isinstance(stride, int) else 3 * symbolic.interval(stride)[0]
+        longest = stride if isinstance(stride, int) else 3 * max(symbolic.interval(stride)[0], 0)
         lines = max(1, min(int(-(-longest // CACHE_LINE)), _MOST_LINES))
         return [self.start + self.step * stride + line * CACHE_LINE for line in range(lines)]
 

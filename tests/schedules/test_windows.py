@@ -107,3 +107,35 @@ def test_a_reader_with_the_same_tile_finishes_it_in_registers(trailing):
     assert "product: float32" not in str(sch)
     a, b = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((8, 5), (5, 37)))
     np.testing.assert_allclose(compiled(sch)([a, b], [8])[0], np.maximum(a @ b, 0), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_a_row_of_padding_may_be_many_vectors_wide(stride):
+    def definition(x):
+        return compute((4, 70), lambda i, j: load_or(x, (i - 1, j * stride), 1.0) > 0.0, "signs")
+
+    kernel = define(definition, [Buffer("x", (2, 70 * stride), DType.FLOAT64)])
+    sch = Schedule(kernel, Target.parse("x86-64-v4"))
+    sch.vectorize(sch.get_loops(sch.get_block("signs"))[1])
+    x = np.random.default_rng(0).standard_normal((2, 70 * stride))
+    expected = np.pad(x[:, ::stride], [(1, 1), (0, 0)], constant_values=1) > 0
+    np.testing.assert_array_equal(compiled(sch)([x])[0], expected)
+
+
+@pytest.mark.parametrize("operand", [0, 1])
+def test_an_operand_of_any_size_may_be_prefetched(operand):
+    m, k, n = map(Symbol, "mkn")
+
+    def definition(a, b):
+        return reduce("sum", (m, n), (k,), lambda i, j, r: a[i, r] * b[r, j], "product")
+
+    sch = Schedule(define(definition, [Buffer("a", (m, k), F32), Buffer("b", (k, n), F32)]))
+    i, j, terms = sch.get_loops(product := sch.get_block("product"))
+    wide, lanes = sch.split(j, [None, 16])
+    sch.reorder(wide, i, terms, lanes)
+    sch.vectorize(lanes)
+    sch.prefetch(product, operand, wide)
+    call = compiled(sch)
+    for sizes in ((5, 3, 37), (0, 3, 37), (5, 0, 37), (5, 3, 0)):
+        a, b = (np.random.default_rng(0).standard_normal(s, np.float32) for s in (sizes[:2], sizes[1:]))
+        np.testing.assert_allclose(call([a, b], sizes)[0], a @ b, 1e-5, 1e-5)
