@@ -52,11 +52,13 @@ class Analysis:
         self.axes: dict[Expr, tuple[Axis, ...]] = {}
         self.has_effects: set[Expr] = set()
         self.tests: dict[Expr, list[tuple[Expr, Dim | None]]] = {}  # of each guard
+        self.guarded: set[Expr] = set()  # One copy of these being safe says nothing of the next.
         self._copied = copied
         self.include(roots)
 
     def include(self, roots: Sequence[Expr]) -> None:
         new = (root for root in roots if root not in self.axes)
+        arms: list[Expr] = []
         for node in (node for node in expr.walk(*new) if node not in self.axes):
             own: Dim = node.value if isinstance(node, Index) else 0
             if isinstance(node, Load):
@@ -64,6 +66,7 @@ class Analysis:
                 own = self.offsets[node] = symbolic.flat_index(known, node.buffer.shape)
             elif isinstance(node, Apply) and node.op == "guard":
                 self.tests[node] = tests_of(node.operands[0])
+                arms += node.operands[1:]
             used = {
                 *symbolic.symbols_of(own),
                 *(axis for child in node.children for axis in self.axes[child]),
@@ -71,6 +74,7 @@ class Analysis:
             self.axes[node] = tuple(axis for axis in self._copied if axis in used)
             if isinstance(node, (Load, Check)) or not self.has_effects.isdisjoint(node.children):
                 self.has_effects.add(node)
+        self.guarded.update(expr.walk(*arms))
 
 
 class Evaluation:
@@ -241,7 +245,7 @@ class Evaluation:
         at = point.lanes
         if node.children or node.dtype.bytes != 4 or not at.active or at.predicate is not None:
             return None
-        if memory.stride_of(address.offset, at.axis) in (0, 1):
+        if node in self.analysis.guarded or memory.stride_of(address.offset, at.axis) in (0, 1):
             return None
         for axis, copy in point.copies.items():
             if copy.number | 3 < copy.among and at.axis not in symbolic.symbols_of(copy.position):

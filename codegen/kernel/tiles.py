@@ -203,7 +203,7 @@ class TileEmitter:
             slack: test
             for test, slack in next(filter(None, guards), ())
             if slack is not None
-            and symbolic.symbols_of(slack).isdisjoint(copied)
+            and copied.isdisjoint(self.analysis.axes[test])
             and symbolic.interval(slack)[0] < 0
         }
 

@@ -119,7 +119,9 @@ class Space:
     def _pick(self, point: Mapping[str, int], name: str, options: Sequence[Any], default: Any = None) -> Any:
         known = self.knobs.get(name) or self.knobs.setdefault(name, tuple(options))
         wanted = known[point[name]] if name in point else default
-        return wanted if wanted in options else options[0] if wanted is None else nearest(options, wanted)
+        if wanted in options:
+            return options[options.index(wanted)]  # A guess may be a float that equals its option.
+        return options[0] if wanted is None else nearest(options, wanted)
 
     @functools.cached_property
     def _default(self) -> Point:

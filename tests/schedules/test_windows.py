@@ -139,3 +139,27 @@ def test_an_operand_of_any_size_may_be_prefetched(operand):
     for sizes in ((5, 3, 37), (0, 3, 37), (5, 0, 37), (5, 3, 0)):
         a, b = (np.random.default_rng(0).standard_normal(s, np.float32) for s in (sizes[:2], sizes[1:]))
         np.testing.assert_allclose(call([a, b], sizes)[0], a @ b, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("before", [0, 3])
+def test_a_tap_that_needs_no_guard_does_not_load_for_those_that_do(before):
+    def definition(x):
+        return reduce("sum", (8,), (4,), lambda i, k: load_or(x, (2 * i + k - before,), 0.0), "window")
+
+    sch = Schedule(define(definition, [Buffer("x", (15,), F32)]), Target.parse("x86-64-v3"))
+    lanes, taps = sch.get_loops(sch.get_block("window"))
+    sch.reorder(taps, lanes)
+    sch.unroll(taps)
+    sch.vectorize(lanes)
+    x = np.arange(15, dtype=np.float32)
+    expected = sliding_window_view(np.pad(x, (before, 3 - before)), 4)[::2].sum(1)
+    np.testing.assert_array_equal(compiled(sch)([x], at_start=before > 0)[0], expected)
+
+
+def test_the_first_guess_splits_by_whole_numbers():
+    size = 1 << 18
+    kernel = define(lambda x: compute(x.shape, lambda i: x[i]), [Buffer("x", (size,), F32)])
+    target = Target.parse("x86-64-v3")
+    guess = Space(kernel, target, 1).schedule({})
+    x = np.arange(size, dtype=np.float32)
+    np.testing.assert_array_equal(compiled(guess.trace.replay(kernel, target))([x])[0], x)
