@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -15,11 +16,12 @@ from functools import partial
 from pathlib import Path
 
 import tracetune as tt
-from benchmarks import engines, markdown
+from benchmarks import markdown
 from benchmarks.operators import OPERATORS
-from tracetune.base.target import thread_count
+from tracetune.base.target import host, thread_count
 from tracetune.cli.output import cost, ratio
-from tracetune.timing import best_in_turns, median_seconds
+from tracetune.runners.protocol import Job
+from tracetune.timing import best_in_turns
 
 CASES = ["dense-128x3072x768", "conv-56x64x64x3x1", "matmul-12x128x128x64", "dense-127x127x127"]
 PACKAGES = ["apache-tvm==0.27.0.post1", "apache-tvm-ffi==0.1.14.post1"]
@@ -38,15 +40,18 @@ def ask_peer(python: Path, command: str, case: str, folder: Path) -> dict[str, f
     return json.loads((folder / f"{command}.json").read_text())
 
 
-def tune(model: Path, *budget: str) -> tuple[float, Path]:
-    """The wall time of the whole command, from an empty database, and the artifact that its records give."""
+def schedule_of(model: Path, db: Path | None) -> tt.Trace:
+    (kernel,) = tt.coverage(model, db).kernels
+    return tt.Trace.from_json(kernel.versions[0].trace)
+
+
+def tune(model: Path, *budget: str) -> tuple[float, tt.Trace]:
+    """The wall time of the whole command, from an empty database, and the schedule that it leaves."""
     db = model.with_name(f"{'-'.join(budget)}.db")
     start = time.perf_counter()
     command = Path(sys.executable).with_name("tracetune")
     subprocess.run([command, "tune", model, "--db", db, *budget], capture_output=True, check=True)
-    seconds = time.perf_counter() - start
-    tt.build(model, db).save(db.with_suffix(".tt"))
-    return seconds, db.with_suffix(".tt")
+    return time.perf_counter() - start, schedule_of(model, db)
 
 
 def compare(name: str, python: Path, kept: Path, scratch: Path) -> tuple[float, float]:
@@ -56,18 +61,28 @@ def compare(name: str, python: Path, kept: Path, scratch: Path) -> tuple[float, 
     theirs = json.loads(done.read_text()) if done.exists() else ask_peer(python, "tune", name, kept)
     case = next(case for case in OPERATORS if case.name == name).prepare(scratch)
 
-    def in_turns(*artifacts: Path) -> list[float]:
-        calls = (engines.tracetune(path, case.inputs[""], thread_count()) for path in artifacts)
-        timers = [lambda: ask_peer(python, "time", name, kept)["seconds"]]
-        timers += [partial(median_seconds, call) for call in calls]
-        return list(best_in_turns(dict(enumerate(timers))).values())
+    (task,) = tt.tasks(case.path)
+    job = Job(task.kernel, task.sizes, host(), thread_count())
 
-    tt.build(case.path).save(default := scratch / "default.tt")
+    def in_turns(*traces: tt.Trace) -> list[float]:
+        """Both sides' kernels run in a native loop, on aligned arrays."""
+
+        def ours(trace: tt.Trace) -> float:
+            return statistics.median(runner.confirm(job, [trace])[0].cost or math.inf for _ in range(15))
+
+        timers = [
+            lambda: ask_peer(python, "time", name, kept)["seconds"],
+            *(partial(ours, t) for t in traces),
+        ]
+        with tt.CpuRunner() as runner:
+            return list(best_in_turns(dict(enumerate(timers))).values())
+
+    default = schedule_of(case.path, None)
     peer, untuned, tuned = in_turns(default, tune(case.path, "--time", str(TUNING_SECONDS))[1])
     reached = None
     for trials in TRIAL_BUDGETS:
-        seconds, artifact = tune(case.path, "--trials", str(trials))
-        again, ours = in_turns(artifact)
+        seconds, trace = tune(case.path, "--trials", str(trials))
+        again, ours = in_turns(trace)
         if ours <= again:
             reached = seconds
             break

@@ -24,6 +24,7 @@ from tracetune.schedules.lowering.tile import Tile, TileLoop
 
 _NAME = re.compile(r"%\w+")
 _MOST_IN_STEP = 8
+_EXACT_ROWS = 7
 
 
 def emit_tile(frame: Frame, tile: Tile) -> None:
@@ -91,7 +92,11 @@ class TileEmitter:
         def emit(copies: versions.Copies, _: Values) -> Values:
             return self.spatial(loops[1:], [p.at(loops[0].axis, *copy) for p in points for copy in copies])
 
-        return versions.cover(self.frame, loops[0].axis, self._lanes_of(loops[0]), emit)
+        vector = self._lanes_of(loops[0])
+        if self.tile.fetches and not vector:
+            # Each piece of a tail would stream the weights again, with too few rows to hide the wait.
+            return versions.cover(self.frame, loops[0].axis, vector, emit, exact_tails=_EXACT_ROWS)
+        return versions.cover(self.frame, loops[0].axis, vector, emit)
 
     def _finish(self, points: list[Point]) -> Values:
         tile, fn = self.tile, self.fn

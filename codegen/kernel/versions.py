@@ -15,8 +15,6 @@ from tracetune.ir.symbolic import Axis, Compound, Dim, Symbol
 
 Copies = list[tuple[Copy, Lanes | None]]
 
-_MAX_EXACT_TAILS = 2
-
 
 def capacity(axis: Axis) -> int:
     return max(int(symbolic.interval(axis.extent)[1]), 0)
@@ -57,11 +55,12 @@ def cover(
     emit: Callable[[Copies, Values], Values],
     carried: Values = (),
     halving: bool = True,
+    exact_tails: int = 2,
 ) -> Values:
     """Calls `emit` for groups of copies that, at run time, make up the loop exactly once.
 
-    A tail gets its own code if it can have few lengths. Otherwise it runs as ever smaller tiles,
-    or without `halving` one copy at a time.
+    A tail gets its own code if it can have at most `exact_tails` lengths. Otherwise it runs as ever
+    smaller tiles, or without `halving` one copy at a time.
     """
     fn, full = frame.fn, capacity(axis)
     if isinstance(axis.extent, int):
@@ -71,7 +70,7 @@ def cover(
 
     def exactly(lengths: list[int]) -> Values:
         if not lengths:
-            return carried if len(tails) <= _MAX_EXACT_TAILS else in_pieces()
+            return carried if len(tails) <= exact_tails else in_pieces()
         here = fn.compare("icmp eq", extent, frame.dim(lengths[0]))
         return fn.branch(here, lambda: emit(fixed(lengths[0], vector), carried), lambda: exactly(lengths[1:]))
 
@@ -101,7 +100,7 @@ def cover(
 
         return fn.loop(frame.dim(0), trips, body, values)
 
-    return exactly([full, *(tails if len(tails) <= _MAX_EXACT_TAILS else ())])
+    return exactly([full, *(tails if len(tails) <= exact_tails else ())])
 
 
 def _tail_lengths(extent: Dim, full: int) -> list[int]:

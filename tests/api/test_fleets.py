@@ -111,10 +111,11 @@ def test_records_for_other_vectors_seed_the_search_and_serve_no_build():
 
 
 def test_a_record_does_not_serve_a_cpu_that_has_a_better_instruction():
+    # With an odd number of terms, AVX2 keeps the bytes, and so has the same kernel.
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["" : 17]>
-        bytes (uint8[rows, 64] x) => (int32[rows, 64] y) { y = MatMulInteger (x, w) }""")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((64, 64), np.int8), "w"))
+        bytes (uint8[rows, 63] x) => (int32[rows, 64] y) { y = MatMulInteger (x, w) }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((63, 64), np.int8), "w"))
     tune("icelake-server", model)
     assert all(kernel.from_database for kernel in kernels("cascadelake", model))
     tune("haswell", model)

@@ -67,7 +67,7 @@ def test_dense_weights_are_packed_by_vectors(columns, target, packed):
 def test_bytes_are_packed_in_fours(depth):
     rng = np.random.default_rng(depth)
     x, w = rng.integers(256, size=(3, depth), dtype=np.uint8), rng.integers(-128, 128, (depth, 9), np.int8)
-    module = lowered(f"x: uint8[n, {depth}]", "matmul_integer(x, w)", w)
+    module = lowered(f"x: uint8[n, {depth}]", "matmul_integer(x, w)", w, disabled=["widen_bytes"])
     (kernel,) = kernels(module)
     assert shapes(kernel)[1] == f"[2, {(depth + 3) // 4}, 8, 4]"
     np.testing.assert_array_equal(run(module, x), x.astype(np.int32) @ w)
