@@ -165,10 +165,10 @@ def start_threads(context: Context) -> None:
 
 @functools.cache
 def _cold_bytes() -> int:
-    """Rotating through more than twice the last cache makes nothing colder."""
+    """Beyond this nothing gets colder. The cores may have a last cache each, whatever a VM shows."""
     files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     largest = max((int(file.read_text().strip().removesuffix("K")) << 10 for file in files), default=0)
-    return min(2 * largest or _MOST_COLD_BYTES, _MOST_COLD_BYTES)
+    return min(4 * largest or _MOST_COLD_BYTES, _MOST_COLD_BYTES)
 
 
 @functools.cache
