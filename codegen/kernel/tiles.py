@@ -227,13 +227,22 @@ class TileEmitter:
             lambda: arm(False),
         )
 
+    @functools.cached_property
+    def _slides(self) -> bool:
+        """Whether a load's index moves with both the points and the unrolled terms."""
+        tile = self.tile
+        places = {loop.axis for loop in tile.spatial}
+        taps = {loop.axis for loop in tile.reduction if loop.kind is LoopKind.UNROLLED}
+        indices = map(symbolic.symbols_of, expr.dims_in(*tile.values))
+        return not (tile.intrinsic or self.across) and any(used & places and used & taps for used in indices)
+
     def _add_terms(
         self, code: Evaluation, points: list[Point], terms: list[Point], sums: Values, by_intrinsic: bool
     ) -> Values:
         tile = self.tile
         slots = self._chunks(sums, len(tile.values))
         pairs = list(itertools.product(terms, enumerate(points)))
-        if not (tile.intrinsic or self.across):
+        if self._slides:
             # A window's terms share loads with the next point's, which then need not stay in registers.
             pairs.sort(key=lambda pair: pair[1][0])
         for term, (number, point) in pairs:
