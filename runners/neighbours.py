@@ -12,8 +12,8 @@ import numpy as np
 
 from tracetune.base.target import CACHE_LINE
 from tracetune.codegen.llvm.builder import FunctionBuilder, Value, Values, i32, i64
+from tracetune.schedules.search.members import SMALLEST_SHARED
 
-_SMALLEST_SHARED = 32 << 10  # a smaller tensor is written by one thread
 _FIELDS = 3
 
 
@@ -22,7 +22,7 @@ def describe(tensors: Sequence[tuple[int, int, bool]], threads: int) -> np.ndarr
     rows = [
         (at, size // CACHE_LINE // threads, written)
         for at, size, written in tensors
-        if size >= _SMALLEST_SHARED
+        if size >= SMALLEST_SHARED
     ]
     return np.array([len(rows), *(field for row in rows for field in row)], np.int64)
 

@@ -12,12 +12,12 @@ from tracetune.ir.loop.stmt import LoopKind
 from tracetune.schedules.records import Block, Loop
 from tracetune.schedules.search import prices
 from tracetune.schedules.search.arithmetic import shape_of, tile_cycles
+from tracetune.schedules.search.members import SMALLEST_SHARED
 from tracetune.schedules.search.nests import Level, Nests
 from tracetune.schedules.search.profile import Access, Profile
 from tracetune.schedules.state import ScheduleState
 
 _USABLE_CACHE = 0.8
-_SMALLEST_SHARED = 32 << 10  # a smaller tensor is written by one thread
 
 
 @dataclass(slots=True)
@@ -148,7 +148,7 @@ class _Model(Nests):
         for access, size in zip(accesses, own, strict=True):
             producer = self.producers.get(access.buffer)
             is_whole = not access.buffer.constant and (producer is None or producer.site is None)
-            if is_whole and (threads > 1 or size >= _SMALLEST_SHARED):
+            if is_whole and (threads > 1 or size >= SMALLEST_SHARED):
                 crossing += size * threads * max(0, 1 - 1 / (self.threads * access.leading_share(share)))
         return crossing
 

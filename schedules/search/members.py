@@ -13,6 +13,8 @@ from tracetune.schedules.search.registers import RegisterTile
 # How often a producer is computed: once, for each task of a thread, or for each tile of a task.
 LEVELS = ("kernel", "task", "tile")
 KERNEL, TASK, TILE = range(3)
+TASKS_PER_THREAD = 4
+SMALLEST_SHARED = 32 << 10  # a smaller tensor is written by one thread
 PARALLEL_WORK = 1 << 16  # operations below which waking a thread costs more than it saves
 
 

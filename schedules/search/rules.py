@@ -16,7 +16,7 @@ from tracetune.ir.loop.kernel import Kernel, Stage
 from tracetune.schedules.records import Block, Loop
 from tracetune.schedules.schedule import Schedule
 from tracetune.schedules.search.groups import Group, find_groups
-from tracetune.schedules.search.members import KERNEL, LEVELS, PARALLEL_WORK, TILE, Member
+from tracetune.schedules.search.members import KERNEL, LEVELS, PARALLEL_WORK, TASKS_PER_THREAD, TILE, Member
 from tracetune.schedules.search.operands import arrange_data, follow_layouts
 from tracetune.schedules.search.profile import profile
 from tracetune.schedules.search.registers import (
@@ -30,7 +30,6 @@ from tracetune.schedules.search.registers import (
 from tracetune.schedules.search.tiling import tile_group
 
 _TUNED_SHARE = 0.03  # of a kernel's work, below which a stage keeps its default loops
-_TASKS_PER_THREAD = 4
 _LONGEST_EPILOGUE = 12  # instructions that are worth repeating for every register of a tile
 
 
@@ -64,7 +63,7 @@ class Rules:
                 ):
                     axis = max(range(facts.spatial, len(facts.extents)), key=facts.extents.__getitem__)
                     found.append(
-                        (position, axis, -(-facts.extents[axis] // (_TASKS_PER_THREAD * self.threads)))
+                        (position, axis, -(-facts.extents[axis] // (TASKS_PER_THREAD * self.threads)))
                     )
         return found
 
@@ -151,7 +150,7 @@ class Rules:
             return outside
         if (
             math.prod(symbolic.evaluate(loop.extent(), {}) for loop in outside[:-1])
-            >= _TASKS_PER_THREAD * self.threads
+            >= TASKS_PER_THREAD * self.threads
         ):
             outside.pop()
         sch.parallel(sch.fuse(*outside) if len(outside) > 1 else outside[0])

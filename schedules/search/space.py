@@ -14,6 +14,7 @@ from tracetune.ir.loop.kernel import Kernel, Stage
 from tracetune.schedules.schedule import Schedule
 from tracetune.schedules.search.costs import costs
 from tracetune.schedules.search.estimate import estimate
+from tracetune.schedules.search.members import TASKS_PER_THREAD
 from tracetune.schedules.search.registers import forms, nearest
 from tracetune.schedules.search.rules import Rules
 from tracetune.schedules.trace import Trace
@@ -23,7 +24,6 @@ Rule = Callable[[Schedule], object]
 
 _BUILT_IN = "built_in"
 _DESCENT_ROUNDS = 3
-_TASKS_PER_THREAD = 4
 _CLEAR_GAIN = 0.995
 # The estimate compares schedules with different vector axes only roughly.
 _CLEAR_GAIN_OF_FORM = 0.8
@@ -92,7 +92,7 @@ class Space:
         def has_plenty(schedule: Schedule | None) -> bool:
             blocks = costs(schedule, self.threads).blocks if schedule else ()
             tasks = max((block.tasks for block in blocks), default=0)
-            return tasks == 1 or tasks >= _TASKS_PER_THREAD * self.threads
+            return tasks == 1 or tasks >= TASKS_PER_THREAD * self.threads
 
         point = self.point_of(trace.decisions)
         own = self._costed(point).schedule
